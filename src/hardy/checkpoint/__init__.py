@@ -1,0 +1,1 @@
+"""What is saved, in which format, and when."""

@@ -1,0 +1,1 @@
+"""Typed settings and the files they come from. OmegaConf stays at this edge."""

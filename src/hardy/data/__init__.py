@@ -1,0 +1,1 @@
+"""The order of samples, and loading them with retries in supervised workers."""

@@ -1,0 +1,1 @@
+"""Starting jobs: `hardy run`, SLURM and Grid Engine."""

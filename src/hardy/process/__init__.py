@@ -1,0 +1,1 @@
+"""Ranks, the links between them, signals and the watchdog."""

@@ -1,0 +1,280 @@
+"""A folder on a local disk or behind any fsspec URL, through calls that are literal and atomic."""
+
+import io
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO, cast
+
+from hardy.errors import UsageError
+from hardy.text import redact
+
+_EXTRAS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+
+
+def open_folder(location: str | os.PathLike[str]) -> "Folder":
+    """Nothing is created until something is written."""
+    text = os.fspath(location)
+    scheme, separator, rest = text.partition("://")
+    if not separator:
+        return Folder(os.path.realpath(os.path.expanduser(text)))
+    if scheme in ("file", "local"):
+        return open_folder(rest)
+    return RemoteFolder.at(text)
+
+
+class Folder:
+    """A local folder. Names are relative, with `/`. fsspec has no fsync, so this uses `os`."""
+
+    is_local = True
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def __str__(self) -> str:
+        return self.path
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self._at(name))
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Folder":
+        return Folder(os.path.dirname(self.path))
+
+    def _at(self, name: str) -> str:
+        return f"{self.path}/{name}" if name else self.path
+
+    def names(self) -> list[str]:
+        """The files and folders directly inside, sorted; none if this folder does not exist."""
+        try:
+            return sorted(os.listdir(self.path))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def size(self, name: str = "") -> int | None:
+        """The size of a plain file, or None if there is none by that name."""
+        try:
+            info = os.stat(self._at(name))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return info.st_size if info.st_mode & 0o170000 == 0o100000 else None
+
+    def is_link(self, name: str) -> bool:
+        return os.path.islink(self._at(name))
+
+    def open(self, name: str = "") -> io.RawIOBase:
+        return open(self._at(name), "rb", buffering=0)
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as file:
+            return file.readall()
+
+    @contextmanager
+    def create(self, name: str, *, sync: bool = True) -> Iterator[BinaryIO]:
+        """Write a file that appears whole when the block ends, or not at all."""
+        path = self._at(name)
+        self.make_parents(name)
+        draft = f"{os.path.dirname(path)}/.{uuid.uuid4().hex[:12]}.tmp"
+        try:
+            with open(draft, "wb") as file:
+                yield file
+                file.flush()
+                if sync:
+                    os.fsync(file.fileno())
+            os.replace(draft, path)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(draft)
+            raise
+        if sync:
+            _sync_folder(os.path.dirname(path))
+
+    def write(self, name: str, data: bytes, *, sync: bool = True) -> None:
+        with self.create(name, sync=sync) as file:
+            file.write(data)
+
+    def claim(self, name: str, data: bytes) -> bool:
+        """Create a file unless it exists. Of several who try at once, one gets True.
+
+        Exclusive creation is atomic on NFS and Lustre, where locks are not. A reader may briefly see
+        the file empty.
+        """
+        self.make_parents(name)
+        try:
+            with open(self._at(name), "xb") as file:
+                file.write(data)
+        except FileExistsError:
+            return False
+        return True
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(self._at(name))
+
+    def remove_all(self) -> None:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self.path)
+
+    def make_parents(self, name: str) -> None:
+        folder = os.path.dirname(self._at(name))
+        if not os.path.isdir(folder):
+            os.makedirs(folder, exist_ok=True)
+            _sync_folder(os.path.dirname(folder))
+
+
+def _sync_folder(path: str) -> None:
+    # Some network file systems refuse to sync a folder; they make the rename durable themselves.
+    with suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class RemoteFolder(Folder):
+    """An object store. fsspec reads brackets as globs, so only its one-file calls are used."""
+
+    is_local = False
+
+    def __init__(self, fs: Any, path: str, scheme: str) -> None:
+        super().__init__(path.rstrip("/"))
+        self._fs, self._scheme = fs, scheme
+
+    @classmethod
+    def at(cls, url: str) -> "RemoteFolder":
+        import fsspec
+
+        scheme = url.partition("://")[0]
+        try:
+            kind = fsspec.get_filesystem_class(scheme)
+        except ImportError as error:
+            fix = f"Run: pip install {_EXTRAS[scheme]}" if scheme in _EXTRAS else str(error)
+            raise UsageError(f"{redact(url)} needs a package that is not installed. {fix}") from None
+        except ValueError:
+            raise UsageError(f"{redact(url)} is not a path, and fsspec knows no '{scheme}://'.") from None
+        # A cached listing never expires, and a cached instance does not survive a fork.
+        fs = kind(**kind._get_kwargs_from_urls(url), use_listings_cache=False, skip_instance_cache=True)
+        return cls(fs, kind._strip_protocol(url), scheme)
+
+    def __str__(self) -> str:
+        return redact(f"{self._scheme}://{self.path}")
+
+    def __truediv__(self, name: str) -> "Folder":
+        return RemoteFolder(self._fs, self._at(name), self._scheme)
+
+    @property
+    def parent(self) -> "Folder":
+        return RemoteFolder(self._fs, self.path.rpartition("/")[0], self._scheme)
+
+    def names(self) -> list[str]:
+        try:
+            with _as_os_error():
+                paths = [path.rstrip("/") for path in self._fs.ls(self.path, detail=False)]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return sorted({path.rpartition("/")[2] for path in paths if path != self.path})
+
+    def size(self, name: str = "") -> int | None:
+        try:
+            with _as_os_error():
+                info = self._fs.info(self._at(name))
+        except FileNotFoundError:
+            return None
+        return int(info["size"]) if info["type"] == "file" else None
+
+    def is_link(self, name: str) -> bool:
+        return False
+
+    def open(self, name: str = "") -> io.RawIOBase:
+        with _as_os_error():
+            return cast(io.RawIOBase, self._fs.open(self._at(name), "rb"))
+
+    def read(self, name: str) -> bytes:
+        with _as_os_error():
+            return bytes(self._fs.cat_file(self._at(name)))
+
+    @contextmanager
+    def create(self, name: str, *, sync: bool = True) -> Iterator[BinaryIO]:
+        self.make_parents(name)
+        with _as_os_error():
+            # With autocommit, an error inside the block would publish the partial file.
+            file = self._fs.open(self._at(name), "wb", autocommit=False)
+            try:
+                yield file
+                file.close()
+                file.commit()
+            except BaseException:
+                with suppress(Exception):
+                    file.discard()
+                file.closed = True
+                raise
+
+    def write(self, name: str, data: bytes, *, sync: bool = True) -> None:
+        self.make_parents(name)
+        with _as_os_error():
+            self._fs.pipe_file(self._at(name), data)
+
+    def claim(self, name: str, data: bytes) -> bool:
+        """`data` must be unique to the caller: stores differ in how, and whether, they refuse."""
+        if self.size(name) is None:
+            self.make_parents(name)
+            try:
+                with _as_os_error():
+                    self._fs.pipe_file(self._at(name), data, mode="create")
+            except OSError:
+                if self.size(name) is None:
+                    raise
+        return self.read(name) == data
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError), _as_os_error():
+            self._fs.rm_file(self._at(name))
+
+    def remove_all(self) -> None:
+        with _as_os_error():
+            self._abort_uploads()
+            for path in self._fs.find(self.path):
+                self._fs.rm_file(path)
+        with suppress(Exception):  # Only stores with real folders have one left to remove.
+            if not self._is_s3:
+                self._fs.rmdir(self.path)
+
+    def make_parents(self, name: str) -> None:
+        if not self._is_s3:  # There, this would try to create the bucket.
+            with _as_os_error():
+                self._fs.makedirs(self._at(name).rpartition("/")[0], exist_ok=True)
+
+    @property
+    def _is_s3(self) -> bool:
+        return hasattr(self._fs, "call_s3")
+
+    def _abort_uploads(self) -> None:
+        """A killed upload leaves parts that no listing shows and that are billed for."""
+        if self._is_s3:
+            bucket, _, prefix = self.path.partition("/")
+            with suppress(PermissionError):
+                found = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{prefix}/")
+                for upload in found.get("Uploads", []):
+                    self._fs.call_s3(
+                        "abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+                    )
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    """Each store's client has its own exceptions. Callers need to know only OSError."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        if type(error).__module__.partition(".")[0] in ("builtins", "hardy"):
+            raise
+        raise OSError(redact(f"{type(error).__name__}: {error}")) from error
