@@ -1,0 +1,99 @@
+"""Which differences in the config a run may resume with."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from hardy.config.credentials import HIDDEN
+from hardy.config.flattening import flatten_settings
+from hardy.config.settings import Settings
+from hardy.errors import UsageError
+
+OPERATIONAL = (
+    "trainer.run_dir",
+    "trainer.allow_changes",
+    "trainer.accelerator",
+    "trainer.find_unused_parameters",
+    "trainer.time_limit",
+    "trainer.checkpoint.every",
+    "trainer.checkpoint.every_steps",
+    "trainer.checkpoint.keep",
+    "trainer.checkpoint.milestone_steps",
+    "trainer.faults.retries",
+    "trainer.faults.sample_timeout",
+    "trainer.faults.step_timeout",
+    "trainer.faults.stall_timeout",
+    "trainer.faults.outage_timeout",
+    "trainer.faults.max_skipped_fraction",
+    "trainer.faults.split_on_oom",
+    "trainer.faults.spike_factor",
+)
+LOADER_OPTIONS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
+RUN_LENGTHS = ("trainer.max_steps", "trainer.max_epochs", "trainer.early_stopping.patience")
+_STARTING_POINTS = ("trainer.init_from", "trainer.resume_from")
+_MOST_SHOWN = 20
+
+
+def is_operational(key: str) -> bool:
+    return key in OPERATIONAL or key.rpartition(".")[2] in LOADER_OPTIONS
+
+
+def check_changes(
+    old_flat: Mapping[str, Any], new_flat: Mapping[str, Any], settings: Settings
+) -> dict[str, tuple[Any, Any]]:
+    """The allowed differences that can affect training, as (old, new). A missing key counts as None."""
+    defaults = flatten_settings(Settings())
+    # Another release of hardy may have had fewer settings, or more.
+    old = defaults | {key: old_flat[key] for key in old_flat if key in defaults or not _is_setting(key)}
+    new = defaults | dict(new_flat)
+    pairs = {key: (old.get(key), new.get(key)) for key in sorted(old.keys() | new.keys())}
+    changes = {key: pair for key, pair in pairs.items() if _matters(key, *pair)}
+    refused = {
+        key: pair
+        for key, pair in changes.items()
+        if not _is_longer(key, *pair) and not any(_covers(name, key) for name in settings.allow_changes)
+    }
+    if refused:
+        raise UsageError(_refusal(refused, settings))
+    return changes
+
+
+def _is_setting(key: str) -> bool:
+    return key.startswith("trainer.")
+
+
+def _matters(key: str, old: Any, new: Any) -> bool:
+    if old == new or is_operational(key) or HIDDEN in (old, new):
+        return False
+    return not (key in _STARTING_POINTS and new is None)
+
+
+def _is_longer(key: str, old: Any, new: Any) -> bool:
+    return key in RUN_LENGTHS and (new is None or (old is not None and new > old))
+
+
+def _covers(allowed: str, key: str) -> bool:
+    return any(
+        fnmatchcase(key, form.format(allowed)) for form in ("{}", "{}.*", "trainer.{}", "trainer.{}.*")
+    )
+
+
+def _refusal(refused: Mapping[str, tuple[Any, Any]], settings: Settings) -> str:
+    lines = [f"    {key}: {_show(old)} -> {_show(new)}" for key, (old, new) in refused.items()]
+    if len(lines) > _MOST_SHOWN:
+        lines[_MOST_SHOWN:] = [f"    and {len(lines) - _MOST_SHOWN} more"]
+    allow = shlex.quote(f"trainer.allow_changes=[{','.join([*settings.allow_changes, *refused])}]")
+    return "\n".join(
+        [
+            f"The config differs from the one that the run in {settings.run_dir} was saved with:",
+            *lines,
+            "  To start a new run, give it another folder: trainer.run_dir=NEW_FOLDER",
+            f"  To go on with this run and the new values, add: {allow}",
+        ]
+    )
+
+
+def _show(value: Any) -> str:
+    return "(not set)" if value is None else json.dumps(value, ensure_ascii=False)
