@@ -61,7 +61,7 @@ def _mask(value: Any, key: str) -> Any:
         return [_mask(item, key) for item in value]
     if isinstance(value, str) and _KEPT_AS_WRITTEN.search(value):
         return value.replace("${", "\\${")
-    return value
+    return _as_json(value) if is_dataclass(value) else value
 
 
 def _dotted(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -5,10 +5,10 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import AnyNode, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hardy.config.checking import DEFAULTS, check_settings, error_at
@@ -94,6 +94,8 @@ def _copy(cfg: Any) -> DictConfig:
 def _plain(value: Any) -> Any:
     if isinstance(value, DictConfig):
         return resolved(value)
+    if is_dataclass(value):  # OmegaConf would turn it into a dict, and its methods would be gone.
+        return AnyNode(value, flags={"allow_objects": True})
     return {key: _plain(item) for key, item in value.items()} if isinstance(value, Mapping) else value
 
 
@@ -162,4 +164,5 @@ def _explained(places: Mapping[str, str]) -> Iterator[None]:
 def _usage(tree: DictConfig) -> str:
     flat = flatten(tree, _check(tree, {}))
     keys = "\n".join(f"  {key}={'null' if value in (None, '') else value}" for key, value in flat.items())
-    return f"usage: {os.path.basename(sys.argv[0])} [FILE.yaml ...] [KEY=VALUE ...]\n\nKeys and defaults:\n{keys}"
+    script = os.path.basename(sys.argv[0])
+    return f"usage: {script} [FILE.yaml ...] [KEY=VALUE ...]\n\nKeys and their values:\n{keys}"

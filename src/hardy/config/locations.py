@@ -48,7 +48,7 @@ def _hydra_config() -> Any:
 
 def _anchor(location: str, origin: str) -> str:
     """Hydra may have moved into a folder named after the time, where no restart would look."""
-    if "://" in location or location.startswith("~"):
+    if "://" in location or location.startswith("~") or origin == os.getcwd():
         return location
     return os.path.join(origin, location)
 

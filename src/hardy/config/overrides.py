@@ -86,7 +86,7 @@ def _is_typo(key: str, other: str) -> bool:
 def _holder(values: Any, key: str, place: str) -> tuple[Any, Any]:
     """The dict or list that holds a dotted key, made if need be, and the key's name in it."""
     part, _, rest = key.partition(".")
-    name: str | int = part
+    name: Any = part
     if isinstance(values, list):
         if not part.isdecimal() or int(part) >= len(values):
             raise UsageError(f"{place}: That list has {len(values)} items, and no item '{part}'.")
