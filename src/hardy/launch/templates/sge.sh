@@ -1,0 +1,50 @@
+# From here on, nothing depends on the job.
+task=${SGE_TASK_ID#undefined}
+job=$JOB_ID${task:+.$task}
+trap '' USR1 USR2 # Grid Engine's warnings are for the ranks, and would end this script and qrsh.
+
+# Exit 99 reschedules only before h_rt. So the ranks save and exit early, and are killed if they do not.
+unset HARDY_DEADLINE
+patience=0
+if [[ $time_limit ]]; then
+    margin=$((time_limit < 240 ? time_limit / 4 : 60))
+    export HARDY_DEADLINE=$(($(date +%s) - SECONDS + time_limit - margin))
+    patience=$((time_limit - margin / 2 > SECONDS ? time_limit - margin / 2 - SECONDS : 1))
+fi
+# The ranks note in this file where their run folder is.
+export HARDY_RUN_DIR_FILE=$PWD/.hardy/sge-$job.run
+mkdir -p .hardy && : >"$HARDY_RUN_DIR_FILE" || exit
+
+# "HOST RANKS" for each host with enough slots for a rank, this one first.
+hosts=("$HOSTNAME 1")
+[[ -z $PE_HOSTFILE ]] || mapfile -t hosts < <(awk -v cpus="$cpus_per_rank" '
+    !($1 in slots) { names[++count] = $1 }
+    { slots[$1] += $2 }
+    END { for (i = 1; i <= count; i++) if ((n = int(slots[names[i]] / cpus)) || i == 1) print names[i], n ? n : 1 }
+' "$PE_HOSTFILE")
+# After a second crash the job gives its hosts back, since one of them may be the cause.
+run=("${python[@]}" -m hardy run --nnodes="${#hosts[@]}" --rdzv-backend=c10d --rdzv-id="$job.$$"
+    --rdzv-endpoint="${hosts[0]% *}:$((20000 + (JOB_ID * 101 + task) % 10000))" --max-restarts=1)
+for host in "${hosts[@]:1}"; do
+    qrsh -inherit -V -cwd -noshell -nostdin "${host% *}" "${run[@]}" --nproc-per-node="${host#* }" "${train[@]}" &
+done
+timeout --foreground --signal=KILL "$patience" "${run[@]}" --nproc-per-node="${hosts[0]#* }" "${train[@]}"
+code=$?
+((code)) || wait
+# After a fault another host may still be saving, or may never answer again.
+end=$((SECONDS + ${margin:-60} / 4))
+while [[ $(jobs -r) ]] && ((SECONDS < end)); do sleep 0.2; done
+
+# This reads the run's status, exits 75 if the job should run again, and prints the hosts to avoid.
+failing=$("${python[@]}" -m hardy.launch.requeue --max-idle="$max_idle_requeues" "$code")
+code=$?
+((code == 75)) || exit $code
+if [[ $failing ]]; then
+    # qalter replaces all resource requests. With -w e it refuses a list that no host could meet.
+    asked=$(qstat -j "$JOB_ID" | sed -n 's/^hard resource_list: *//p')
+    wanted=$(grep -oP '(^|,)hostname=\K[^,]*' <<<"$asked")
+    others=$(sed -E 's/(^|,)hostname=[^,]*//; s/^,//' <<<"$asked")
+    qalter -w e -l "${others:+$others,}hostname=${wanted:+($wanted)&}!(${failing//,/|})" "$JOB_ID"
+fi
+echo "hardy: rescheduling job $job" >&2
+exit 99

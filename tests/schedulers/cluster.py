@@ -1,0 +1,134 @@
+"""A private cluster from tests/services, and a user's folder on it."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from hardy.record.journal import read_all
+from hardy.storage import Folder
+
+HERE = Path(__file__).resolve().parent
+REPOSITORY = HERE.parents[1]
+EXAMPLES = REPOSITORY / "examples"
+SERVICES = HERE.parent / "services"
+AWKWARD_ARGUMENTS = [
+    "a b",
+    "",
+    "it's",
+    '"$HOME" `id` $(id) \\',
+    "*",
+    "--",
+    "--time",
+    "x\n#$ -h\n#SBATCH -H",
+    "é",
+]
+
+_USER = 4242
+_PATIENCE = 240
+
+
+class Cluster:
+    abandoned = threading.Event()
+    """Set when pytest ends early, so that no scenario goes on waiting."""
+
+    def __init__(self, service):
+        self._script = SERVICES / f"{service}.sh"
+        # Short, for the daemons' sockets, and open to the submitting user.
+        self.root = Path(tempfile.mkdtemp(prefix="hardy-", dir="/tmp"))
+        self.root.chmod(0o755)
+        self.folder = self.root / "my 'project' $x"
+        self.folder.mkdir()
+        os.chown(self.folder, _USER, -1)
+        for script in ("train.py", "stubborn.py"):
+            shutil.copy(HERE / script, self.folder)
+        self.env = {
+            "PATH": f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin:/sbin:/bin",
+            "TEST_HOSTS_SHARE": f"{sys.base_prefix}:{sys.prefix}:{REPOSITORY}",
+            "SLURM_TEST_NODE_TIMEOUT": "15",
+            "HOME": str(self.root / "home"),
+            "LANG": "C.UTF-8",
+            "OMP_NUM_THREADS": "1",
+        }
+
+    def up(self):
+        """Also brings back the nodes that have crashed."""
+        exports = self._run(self._script, "up", self.root).stdout
+        self.env |= dict(word.split("=", 1) for word in shlex.split(exports)[1:])
+
+    def down(self):
+        self._run(self._script, "down", self.root)
+        shutil.rmtree(self.root, ignore_errors=True)
+
+    def crash(self, node):
+        self._run(SERVICES / "hosts.sh", "crash", self.root, node)
+
+    def _run(self, *command, check=True):
+        done = subprocess.run(
+            command, cwd=self.folder, env=self.env, capture_output=True, text=True, timeout=_PATIENCE
+        )
+        assert not (check and done.returncode), f"{command} exited {done.returncode}:\n{done.stderr}"
+        return done
+
+    def on(self, host, *command):
+        """The command line that runs a command on a host, as an ordinary user."""
+        user = ["setpriv", f"--reuid={_USER}", "--regid=65534", "--clear-groups"]
+        return [SERVICES / "hosts.sh", "run", self.root, host, *user, *command]
+
+    def user(self, *command, check=True):
+        return self._run(*self.on("login", *command), check=check)
+
+    def admin(self, *command):
+        return self._run(SERVICES / "hosts.sh", "run", self.root, "login", *command).stdout
+
+    def submit(self, *arguments):
+        return self.user("hardy", "submit", self._script.stem, *arguments).stdout.strip()
+
+    def refusal(self, *arguments):
+        done = self.user("hardy", "submit", self._script.stem, *arguments, check=False)
+        assert done.returncode == 2, done
+        return done.stderr
+
+    def switch_on(self, name):
+        (self.folder / name).touch()
+
+    def switch_off(self, name):
+        (self.folder / name).unlink()
+
+    def status(self, run="run"):
+        path = self.folder / run / "status.json"
+        return json.loads(path.read_text()) if path.exists() else {}
+
+    def events(self, kind, run="run"):
+        return [row for row in read_all(Folder(str(self.folder / run / "events"))) if row["kind"] == kind]
+
+    def results(self):
+        return [json.loads(line) for line in (self.folder / "results.jsonl").read_text().splitlines()]
+
+    def log(self):
+        return "".join(path.read_text(errors="replace") for path in sorted(self.folder.glob("*.out")))
+
+    def wait_for(self, what, condition):
+        deadline = time.monotonic() + _PATIENCE
+        while not (value := condition()):
+            assert time.monotonic() < deadline, f"Still waiting for {what}."
+            assert not self.abandoned.wait(0.5)
+        return value
+
+    def wait_for_training(self, after_attempt=0):
+        """The start event of a later attempt, once it has finished a few steps."""
+
+        def training():
+            status = self.status()
+            for start in self.events("start"):
+                is_live = (status.get("attempt"), status.get("state")) == (start["attempt"], "running")
+                if is_live and start["attempt"] > after_attempt and status["step"] > start["step"] + 1:
+                    return start
+
+        return self.wait_for(f"training after attempt {after_attempt}", training)

@@ -1,0 +1,98 @@
+"""Cluster tests mostly wait. So each gets a cluster of its own, and they run side by side."""
+
+import os
+import shutil
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+from schedulers.cluster import Cluster
+
+_AT_ONCE = 4
+_PROGRAMS = {
+    "hosts": ["ip"],
+    "slurm": ["ip", "slurmctld", "munged"],
+    "sge": ["ip", "sge_qmaster", "sge_execd"],
+}
+
+
+def scenario(service, *, mostly_waits=False):
+    """Makes a test of a function that takes a running `Cluster`."""
+
+    def decorate(play):
+        @pytest.mark.service
+        @pytest.mark.xdist_group("schedulers")
+        @pytest.mark.timeout(900)
+        def test(scenarios):
+            if reason := _why_unavailable(service):
+                (pytest.fail if os.environ.get("HARDY_REQUIRE_SERVICES") == "1" else pytest.skip)(reason)
+            scenarios.outcome(test)
+
+        test.play, test.service, test.mostly_waits = play, service, mostly_waits
+        return test
+
+    return decorate
+
+
+def _why_unavailable(service):
+    if missing := [program for program in _PROGRAMS[service] if not shutil.which(program)]:
+        return f"{missing[0]} is not installed; .ci/install-services installs it"
+    namespaces = ["unshare", "--net", "--mount", "--pid", "--fork", "true"]
+    if os.geteuid() or subprocess.run(namespaces, capture_output=True).returncode:
+        return "the test hosts need root, with the right to create namespaces"
+    return None
+
+
+class Scenarios:
+    """Starts all the selected ones as soon as the first is asked for."""
+
+    def __init__(self, items):
+        tests = [item.function for item in items if hasattr(getattr(item, "function", None), "play")]
+        self._pool = ThreadPoolExecutor(_AT_ONCE)
+        self._futures = {
+            test: self._pool.submit(_play, test)
+            for test in sorted(tests, key=lambda test: not test.mostly_waits)
+            if not _why_unavailable(test.service)
+        }
+
+    def outcome(self, test):
+        self._futures[test].result()
+
+    def close(self):
+        Cluster.abandoned.set()
+        self._pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _running(service):
+    cluster = Cluster(service)
+    try:
+        cluster.up()
+        yield cluster
+    except BaseException as error:
+        error.add_note(f"The jobs' logs:\n{cluster.log()[-12000:]}")
+        raise
+    finally:
+        cluster.down()
+
+
+def _play(test):
+    with _running(test.service) as cluster:
+        test.play(cluster)
+
+
+_undisturbed = {}
+_computing = threading.Lock()
+
+
+def undisturbed_weights(ranks):
+    with _computing:
+        if ranks not in _undisturbed:
+            with _running("hosts") as machine:
+                launcher = ["python"] if ranks == 1 else ["hardy", "run", f"--nproc-per-node={ranks}"]
+                machine.user(*launcher, "train.py")
+                assert machine.status()["attempt"] == 1
+                _undisturbed[ranks] = machine.results()[0]["weights"]
+        return _undisturbed[ranks]
