@@ -1,0 +1,33 @@
+"""`hardy run`: launch a script, and restart it when a rank is lost."""
+
+import os
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from hardy.launch.flags import parse_flags
+from hardy.launch.forkserver import ForkServer
+from hardy.launch.reactor import Reactor
+
+
+def main(argv: Sequence[str]) -> int:
+    started = time.time()
+    flags = parse_flags(argv)
+    with (
+        closing(Reactor(flags.extra_signals)) as reactor,
+        tempfile.TemporaryDirectory(prefix="hardy-run-", ignore_cleanup_errors=True) as scratch,
+        closing(ForkServer(flags, reactor, Path(scratch), started)) as server,
+    ):
+        # Only now, so that the launcher and the server import torch side by side.
+        from hardy.launch.agent import Agent
+
+        exit_code = Agent(flags, reactor, server, Path(scratch), uuid.uuid4().hex[:12]).launch()
+    if reactor.left_work_behind:
+        # A thread that is stuck in a call to a lost host would abort the interpreter's shutdown.
+        sys.stdout.flush()
+        os._exit(exit_code)
+    return exit_code

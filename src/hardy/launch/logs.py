@@ -1,0 +1,83 @@
+"""Redirecting and teeing the ranks' output, in torchrun's layout and with its classes."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import entry_points
+from string import Template
+from typing import TextIO
+
+from torch.distributed.elastic.multiprocessing.api import DefaultLogsSpecs, LogsDest, LogsSpecs, Std
+from torch.distributed.elastic.multiprocessing.tail_log import TailLog
+
+from hardy.errors import UsageError
+from hardy.launch.flags import LogFlags
+from hardy.launch.reactor import say
+
+
+class Logs:
+    def __init__(self, flags: LogFlags, role: str) -> None:
+        self._flags, self._role = flags, role
+        wanted = flags.folder or flags.specs or (flags.redirects, flags.tee) != ("0", "0")
+        self._specs = _specs(flags) if wanted else None
+
+    @contextmanager
+    def attempt(self, environments: dict[int, dict[str, str]]) -> Iterator[LogsDest]:
+        """Where each local rank writes. Leaving the block shows the rest of what was teed."""
+        if self._specs is None or self._flags.folder == os.devnull:
+            shown = self._flags.shown_ranks or environments
+            streams = {rank: "" if rank in shown else os.devnull for rank in environments}
+            yield LogsDest(streams, streams)
+            return
+        places = self._specs.reify(environments)
+        template = Template(
+            os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "[$role_name$local_rank]:")
+        )
+        prefixes = {
+            local: template.safe_substitute(role_name=self._role, rank=variables["RANK"], local_rank=local)
+            for local, variables in environments.items()
+        }
+        with ExitStack() as stack:
+
+            def follow(files: dict[int, str], into: TextIO, needles: tuple[str, ...] = ("",)) -> None:
+                tail = TailLog(
+                    self._role, files, into, prefixes, 0.02, lambda line: any(n in line for n in needles)
+                )
+                stack.callback(tail.start().stop)
+
+            for files, console, needles, copy in (
+                (places.tee_stdouts, sys.stdout, self._flags.stdout_filters, places.filtered_stdout),
+                (places.tee_stderrs, sys.stderr, self._flags.stderr_filters, places.filtered_stderr),
+            ):
+                if hasattr(console, "reconfigure"):
+                    console.reconfigure(line_buffering=True)
+                follow(files, console)
+                if needles:
+                    follow(files, stack.enter_context(open(copy, "w", buffering=1)), needles)
+            yield places
+
+
+def _specs(flags: LogFlags) -> LogsSpecs:
+    kind = DefaultLogsSpecs
+    if flags.specs:
+        known = entry_points(group="torchrun.logs_specs")
+        if flags.specs not in known.names:
+            raise UsageError(
+                f"--logs-specs is '{flags.specs}'. Installed are: {', '.join(sorted(known.names))}."
+            )
+        kind = known[flags.specs].load()
+    try:
+        specs = kind(
+            log_dir=flags.folder,
+            redirects=Std.from_str(flags.redirects),
+            tee=Std.from_str(flags.tee),
+            local_ranks_filter=set(flags.shown_ranks) if flags.shown_ranks else None,
+        )
+    except OSError as error:
+        raise UsageError(
+            f"--log-dir cannot be used ({error}). Name a folder that you can write to."
+        ) from None
+    if not flags.folder:
+        say(f"The ranks' output goes to {specs.root_log_dir}. --log-dir chooses the place.")
+    return specs

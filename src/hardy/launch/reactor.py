@@ -1,0 +1,105 @@
+"""The launcher's main thread waits only here, so that signals and deadlines always get through."""
+
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from types import FrameType
+from typing import TypeVar
+
+from hardy.text import printable
+
+T = TypeVar("T")
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGQUIT)
+_LONGEST_WAIT = 0.5
+
+
+def say(message: str) -> None:
+    with suppress(OSError):  # After a hang-up there is no terminal, and the ranks still need their launcher.
+        sys.stderr.write(f"hardy run: {printable(message)}\n")
+        sys.stderr.flush()
+
+
+class Reactor:
+    def __init__(self, extra_signals: Iterable[signal.Signals] = ()) -> None:
+        self.signals: list[signal.Signals] = []
+        """Requests to stop, in the order of arrival."""
+        self.on_suspend: Callable[[signal.Signals], None] = lambda _: None
+        """Called with SIGSTOP when Ctrl-Z suspends the launcher, and with SIGCONT afterwards."""
+        self._now, self._last_reading = 0.0, time.monotonic()
+        self._threads: list[threading.Thread] = []
+        self._awake, self._alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        wanted = {*STOP_SIGNALS, *extra_signals, signal.SIGTSTP}
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
+            wanted.remove(signal.SIGHUP)
+        self._previous = {number: signal.signal(number, self._note) for number in wanted}
+
+    def now(self) -> float:
+        """Seconds for which the launcher has been running. Time spent suspended does not count."""
+        reading = time.monotonic()
+        self._now += min(reading - self._last_reading, 2 * _LONGEST_WAIT)
+        self._last_reading = reading
+        return self._now
+
+    @property
+    def impatient(self) -> bool:
+        """Whether the user will not wait for a save."""
+        return self.signals.count(signal.SIGINT) > 1 or signal.SIGQUIT in self.signals
+
+    def wait(self, seconds: float, *readable: int) -> None:
+        """Return early on a signal, on finished background work, or when there is something to read."""
+        select.select([self._awake, *readable], [], [], min(seconds, _LONGEST_WAIT))
+        with suppress(BlockingIOError):
+            os.read(self._awake, 4096)
+        self.now()
+
+    def wake(self) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._alarm, b"!")
+
+    def background(self, work: Callable[[], T]) -> Future[T]:
+        """For calls to other hosts, which can block for ever and cannot be interrupted."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+            self.wake()
+
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        self._threads.append(threading.Thread(target=run, name="hardy-nodes", daemon=True))
+        self._threads[-1].start()
+        return future
+
+    def finish(self, future: Future[T], seconds: float) -> bool:
+        """Wait for background work, unless that takes too long or a further signal arrives."""
+        deadline, signals = self.now() + seconds, len(self.signals)
+        while not future.done() and self.now() < deadline and len(self.signals) == signals:
+            self.wait(_LONGEST_WAIT)
+        return future.done()
+
+    @property
+    def left_work_behind(self) -> bool:
+        return any(thread.is_alive() for thread in self._threads)
+
+    def close(self) -> None:
+        # Once the job is stopping, a repeated signal must not replace its exit code.
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_IGN if self.signals else handler)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGTSTP:
+            self.on_suspend(signal.SIGSTOP)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            self.on_suspend(signal.SIGCONT)
+        else:
+            self.signals.append(signal.Signals(number))
+            self.wake()

@@ -1,0 +1,74 @@
+"""Hosting and reaching torch's key-value stores."""
+
+import errno
+import ipaddress
+import os
+import socket
+from contextlib import suppress
+from datetime import timedelta
+
+from torch.distributed import TCPStore
+
+from hardy.errors import UsageError
+from hardy.launch.flags import Meeting
+
+
+def host_store(address: str, port: int = 0) -> TCPStore:
+    """A store that only this node can reach if `address` is a loopback one. Port 0 takes a free port."""
+    if is_loopback(address):
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        listener = socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
+    else:
+        both = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        listener = socket.create_server(
+            ("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
+        )
+        address = "127.0.0.1"
+    return TCPStore(
+        address,
+        listener.getsockname()[1],
+        is_master=True,
+        timeout=timedelta(seconds=60),
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def host_rendezvous(meeting: Meeting) -> TCPStore | None:
+    """The store in which the nodes meet, if it is for this launcher to host."""
+    if meeting.is_host is False or (meeting.is_host is None and not _is_this_node(meeting.host)):
+        return None
+    try:
+        return host_store(meeting.host, meeting.port)
+    except OSError as error:
+        if meeting.is_host is None and error.errno == errno.EADDRINUSE:
+            return None  # Another launcher on this node was quicker.
+        raise UsageError(
+            f"This node is to host the rendezvous, but cannot listen on port {meeting.port}: "
+            f"{os.strerror(error.errno or 0)}. Choose another port, and check that only one node hosts."
+        ) from None
+
+
+def route_to(host: str, port: int) -> str | None:
+    """This node's address on the way to a store, or None if nothing answers there."""
+    with suppress(OSError), socket.create_connection((host, port), timeout=2) as probe:
+        return str(probe.getsockname()[0])
+    return None
+
+
+def is_loopback(address: str) -> bool:
+    """As written. A host's own name may resolve to a loopback address, and still be meant for others."""
+    with suppress(ValueError):
+        return ipaddress.ip_address(address).is_loopback
+    return address == "localhost"
+
+
+def _is_this_node(host: str) -> bool:
+    # torch compares names, which misses an address that the host's name does not resolve to.
+    with suppress(socket.gaierror):
+        for family, kind, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
+            with suppress(OSError), socket.socket(family, kind) as own:
+                own.bind(address)
+                return True
+    return host == socket.gethostname()
