@@ -43,7 +43,7 @@ class Agent(SimpleElasticAgent):
             local_world_size=flags.ranks,
             rdzv_handler=self._nodes,
             entrypoint=flags.program.target,
-            max_restarts=flags.max_restarts or 0,
+            max_restarts=flags.limits.restarts or 0,
             event_log_handler=flags.event_log_handler,
         )
         super().__init__(spec)
@@ -122,7 +122,7 @@ class Agent(SimpleElasticAgent):
             self._reactor.wait(self._flags.monitor_interval)
             exchange.check_host(self._reactor.now())
         self._stop_workers(group)
-        verdict = decide(list(exchange.outcomes.values()), exchange.node_lost, self._flags.max_restarts)
+        verdict = decide(list(exchange.outcomes.values()), exchange.node_lost, self._flags.limits)
         exchange.close(last=verdict.exit_code is not None)
         return replace(verdict, regroup=True) if exchange.host_lost else verdict
 

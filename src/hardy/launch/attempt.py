@@ -87,7 +87,7 @@ class Attempt:
         if self._doom():
             self._tell_ranks(ending.rank, ending.describe())
         for rank in self._ranks:
-            if ending.crashed and rank.number == ending.culprit and not rank.ending:
+            if ending.crashed and rank.number == ending.culprit:
                 self._kill(rank)
 
     def node_lost(self, reason: str) -> None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from torch.distributed import PrefixStore, Store
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from hardy.launch.rendezvous import CONNECTION_ERRORS, Nodes
 from hardy.launch.verdict import Ending, History, Outcome
@@ -72,7 +72,7 @@ class StoreExchange(Exchange):
     def __init__(self, nodes: Nodes, store: Store, node: int, attempt: int, wake: Callable[[], None]) -> None:
         super().__init__(node)
         self._nodes, self._names, self._wake = nodes, dict(nodes.names), wake
-        self._store = PrefixStore(f"hardy/attempt{attempt}", store)
+        self._store: Any = PrefixStore(f"hardy/attempt{attempt}", store)
         self._outbox: queue.SimpleQueue[Venue | Ending | Outcome] = queue.SimpleQueue()
         self._nudge = threading.Event()
         self._sent = self._read = 0
@@ -163,6 +163,7 @@ class StoreExchange(Exchange):
 
 def _decode(kind: str, fields: dict[str, Any]) -> Venue | Ending | Outcome:
     if kind == "Outcome":
-        endings = tuple(Ending(**ending) for ending in fields["endings"])
-        return Outcome(**fields | {"endings": endings, "history": History(**fields["history"])})
+        fields["endings"] = tuple(Ending(**ending) for ending in fields["endings"])
+        fields["history"] = History(**fields["history"])
+        return Outcome(**fields)
     return Venue(**fields) if kind == "Venue" else Ending(**fields)

@@ -1,4 +1,4 @@
-"""The flags of `hardy run`: torchrun's and `--preload`. They are read without importing torch."""
+"""The flags of `hardy run`: torchrun's and two more. They are read without importing torch."""
 
 import argparse
 import os
@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from hardy.config.durations import parse_duration
 from hardy.errors import UsageError
+from hardy.launch.verdict import Limits
 
 _RENDEZVOUS_NUMBERS = (
     "join_timeout",
@@ -79,7 +80,7 @@ class Flags:
     """None for a job on one node."""
     run_id: str
     role: str
-    max_restarts: int | None
+    limits: Limits
     monitor_interval: float
     shutdown_timeout: float
     extra_signals: tuple[signal.Signals, ...]
@@ -102,7 +103,7 @@ class _Parser(argparse.ArgumentParser):
             options["default"] = given not in ("", "0") if options.get("action") == "store_true" else given
         self.add_argument(*short, f"--{name}", **options)
         if underscored != name:
-            self.add_argument(f"--{underscored}", **options | {"help": argparse.SUPPRESS})
+            self.add_argument(f"--{underscored}", **dict(options, help=argparse.SUPPRESS))
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -131,6 +132,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="MODULE,...",
         help="import once, not on each restart",
     )
+    flag("max-crashes-per-host", type=int, metavar="N", help="exit 75 when one host has caused so many")
     flag("start-method", choices=["forkserver", "fork", "spawn"], help="spawn starts every rank afresh")
     flag("module", "-m", action="store_true", help="run a module, as python -m does")
     flag("no-python", action="store_true", help="run an executable")
@@ -157,6 +159,8 @@ def parse_flags(argv: Sequence[str]) -> Flags:
     args = build_parser().parse_args(argv)
     if args.max_restarts is not None and args.max_restarts < 0:
         raise UsageError("--max-restarts cannot be negative. Leave it out for no limit.")
+    if args.max_crashes_per_host is not None and args.max_crashes_per_host < 1:
+        raise UsageError("--max-crashes-per-host must be at least 1. Leave it out for no limit.")
     if not 0 < args.monitor_interval < float("inf"):
         raise UsageError("--monitor-interval must be a positive number of seconds.")
     try:
@@ -170,7 +174,7 @@ def parse_flags(argv: Sequence[str]) -> Flags:
         meeting=None if args.standalone else _meeting(args),
         run_id=args.rdzv_id or "none",
         role=args.role,
-        max_restarts=args.max_restarts,
+        limits=Limits(args.max_restarts, args.max_crashes_per_host),
         monitor_interval=args.monitor_interval,
         shutdown_timeout=shutdown_timeout,
         extra_signals=tuple(map(_signal, split_list(args.signals_to_handle))),

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from multiprocessing import Pipe
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 import psutil
@@ -24,6 +24,9 @@ _FRESH = "Ranks start as fresh processes, which makes restarts slower."
 
 
 class ForkServer:
+    _channel: Connection
+    _unfit: Unfit | None
+
     def __init__(self, flags: Flags, reactor: Reactor, scratch: Path, started: float) -> None:
         self.lost = False
         """Whether the server has died under the ranks that it started last."""
@@ -84,7 +87,7 @@ class ForkServer:
 
     def _spawn(self) -> None:
         self.lost, self._has_forked = False, False
-        self._unfit: Unfit | None = None
+        self._unfit = None
         self._channel, theirs = Pipe()
         program = self._flags.program
         # The code leaves no name in __main__, which becomes the script's. The script is named for `ps`.
@@ -155,8 +158,8 @@ def _modules_to_preload(flags: Flags) -> dict[str, set[str]]:
         return {}
     imports = Imports.of(flags.program)
     core = split_list(os.environ["HARDY_PRELOAD"]) if "HARDY_PRELOAD" in os.environ else list(CORE)
-    early, late = ({name.partition(".")[0] for name in names} for names in (imports.early, imports.late))
-    if imports.sets_environment and "torch" in late - early and "torch" not in flags.preload:
+    early = {name.partition(".")[0] for name in [*imports.early, *flags.preload]}
+    if imports.sets_environment and imports.late and "torch" not in early:
         say(
             f"{imports.setup} sets variables before it imports torch, which a preloaded torch would miss. "
             f"{_FRESH} Set them in the shell instead, or pass --preload torch if torch reads them later."

@@ -32,7 +32,9 @@ def rank_environments(
             "MASTER_ADDR": venue.address,
             "MASTER_PORT": venue.port,
             "TORCHELASTIC_RESTART_COUNT": restarts,
-            "TORCHELASTIC_MAX_RESTARTS": _NO_LIMIT if flags.max_restarts is None else flags.max_restarts,
+            "TORCHELASTIC_MAX_RESTARTS": _NO_LIMIT
+            if flags.limits.restarts is None
+            else flags.limits.restarts,
             "TORCHELASTIC_RUN_ID": flags.run_id,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "HARDY_LAUNCH_ID": venue.launch_id,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from torch.distributed import DistError, HashStore, Store, TCPStore
+from torch._C._distributed_c10d import HashStore, Store, TCPStore
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
     RendezvousError,
@@ -29,7 +29,7 @@ from hardy.errors import Interrupted, UsageError
 from hardy.launch.flags import Meeting
 from hardy.launch.stores import host_rendezvous, route_to
 
-CONNECTION_ERRORS = (DistError, RendezvousError, RuntimeError)
+CONNECTION_ERRORS = (RendezvousError, RuntimeError)  # All of c10d's are RuntimeErrors.
 _LAST_CALL_AGAIN = timedelta(seconds=5)
 
 

@@ -92,7 +92,7 @@ class _Server:
         signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
         with suppress(EOFError, ConnectionError):
             while True:
-                select.select([self._launcher, self._child_ended], [], [], 1.0)
+                select.select([self._launcher.fileno(), self._child_ended], [], [], 1.0)
                 for exited in self._reap():
                     self._launcher.send(exited)
                 if self._launcher.poll():

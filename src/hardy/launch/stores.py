@@ -7,7 +7,7 @@ import socket
 from contextlib import suppress
 from datetime import timedelta
 
-from torch.distributed import TCPStore
+from torch._C._distributed_c10d import TCPStore
 
 from hardy.errors import UsageError
 from hardy.launch.flags import Meeting

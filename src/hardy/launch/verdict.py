@@ -1,12 +1,18 @@
 """From how the ranks ended to what the launcher does next. Pure, so that every node decides the same."""
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 RESTARTS_OUTSIDE_FIT = 3
 RESTARTS_AT_ONE_STEP = 20
 """The ranks give up sooner by themselves, unless they crash before they can count."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    restarts: int | None = None
+    crashes_per_host: int | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,8 @@ class History:
     step: int | None = None
     first_cause: str = ""
     """Of those in a row."""
+    crashes: Mapping[str, int] = field(default_factory=dict)
+    """Inside fit(), by the host of the rank that caused them."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +91,7 @@ class Verdict:
     history: History = field(default_factory=History)
 
 
-def decide(outcomes: Sequence[Outcome], node_lost: str | None, max_restarts: int | None) -> Verdict:
+def decide(outcomes: Sequence[Outcome], node_lost: str | None, limits: Limits) -> Verdict:
     endings = sorted((end for outcome in outcomes for end in outcome.endings), key=lambda end: end.time)
     first = next((end for end in endings if not end.induced), None)
     signals = [name for outcome in outcomes for name in outcome.signals]
@@ -108,18 +116,10 @@ def decide(outcomes: Sequence[Outcome], node_lost: str | None, max_restarts: int
     if interrupted:
         return Verdict(75, interrupted.describe(), interrupted)
     cause = first or endings[0]
-    message = node_lost or cause.describe()
-    history = _count(history, endings, message, outside_fit=not (node_lost or cause.in_fit or cause.reported))
-    if max_restarts is not None:
-        if history.restarts > max_restarts:
-            return Verdict(75, f"{message}\nNot restarting: --max-restarts={max_restarts} is used up.")
-    elif history.outside_fit > RESTARTS_OUTSIDE_FIT:
-        where = f"{history.outside_fit} starts in a row died outside fit()"
-        return Verdict(1, f"{where}, so another will not help. The first: {history.first_cause}")
-    elif history.at_one_step > RESTARTS_AT_ONE_STEP:
-        where = f"{history.at_one_step} starts in a row crashed at step {history.step or 0}"
-        return Verdict(1, f"{where}, so another will not help. The first: {history.first_cause}")
-    return Verdict(None, node_lost or cause.summary(), regroup=regroup, history=history)
+    history = _count(history, endings, cause, node_lost)
+    return _enough(history, limits, node_lost or cause.describe()) or Verdict(
+        None, node_lost or cause.summary(), regroup=regroup, history=history
+    )
 
 
 def stopped_by(signals: Sequence[str], report: Ending | None = None) -> Verdict:
@@ -127,10 +127,31 @@ def stopped_by(signals: Sequence[str], report: Ending | None = None) -> Verdict:
     return Verdict(exit_code, report.describe() if report else f"Stopped by {signals[0]}.")
 
 
-def _count(before: History, endings: Sequence[Ending], cause: str, outside_fit: bool) -> History:
+def _count(before: History, endings: Sequence[Ending], cause: Ending, node_lost: str | None) -> History:
     steps = [end.step or 0 for end in endings if end.reported]
     step = max(steps, default=before.step)
     at_one_step = (before.at_one_step + 1 if step == before.step else 1) if steps else 0
-    in_a_row = before.outside_fit + 1 if outside_fit else 0
-    first_cause = before.first_cause if max(at_one_step, in_a_row) > 1 else cause
-    return History(before.restarts + 1, in_a_row, at_one_step, step, first_cause)
+    outside_fit = 0 if node_lost or cause.in_fit or cause.reported else before.outside_fit + 1
+    first_cause = before.first_cause if max(at_one_step, outside_fit) > 1 else node_lost or cause.describe()
+    culprit = cause.culprit if cause.reported else cause.rank
+    crashes = dict(before.crashes)
+    if not (outside_fit or node_lost):
+        for host in {end.host for end in endings if end.rank == culprit}:
+            crashes[host] = crashes.get(host, 0) + 1
+    return History(before.restarts + 1, outside_fit, at_one_step, step, first_cause, crashes)
+
+
+def _enough(history: History, limits: Limits, cause: str) -> Verdict | None:
+    for host, crashes in history.crashes.items():
+        if limits.crashes_per_host is not None and crashes >= limits.crashes_per_host:
+            return Verdict(75, f"{cause}\nNot restarting: ranks on {host} have caused {crashes} crashes.")
+    if limits.restarts is not None:
+        used_up = Verdict(75, f"{cause}\nNot restarting: --max-restarts={limits.restarts} is used up.")
+        return used_up if history.restarts > limits.restarts else None
+    if history.outside_fit > RESTARTS_OUTSIDE_FIT:
+        what = f"{history.outside_fit} starts in a row died outside fit()"
+    elif history.at_one_step > RESTARTS_AT_ONE_STEP:
+        what = f"{history.at_one_step} starts in a row crashed at step {history.step}"
+    else:
+        return None
+    return Verdict(1, f"{what}, so another will not help. The first: {history.first_cause}")
