@@ -38,18 +38,25 @@ hosts=("$HOSTNAME 1")
     { slots[$1] += $2 }
     END { for (i = 1; i <= count; i++) if ((n = int(slots[names[i]] / cpus)) || i == 1) print names[i], n ? n : 1 }
 ' "$PE_HOSTFILE")
-# After a second crash the job gives its hosts back, since one of them may be the cause.
+# The launcher restarts crashed ranks, but gives up the allocation if one host is to blame twice.
 run=("${python[@]}" -m hardy run --nnodes="${#hosts[@]}" --rdzv-backend=c10d --rdzv-id="$job.$$"
-    --rdzv-endpoint="${hosts[0]% *}:$((20000 + (JOB_ID * 101 + task) % 10000))" --max-restarts=1)
+    --rdzv-endpoint="${hosts[0]% *}:$((20000 + (JOB_ID * 101 + task) % 10000))" --max-crashes-per-host=2)
+# Grid Engine ends the job for good if it has to kill a qrsh task. So each quits when its input closes.
+# shellcheck disable=SC2016
+guard='trap "" USR1 USR2; "$@" & cat <&0 & wait -n; kill -KILL $(jobs -p) 2>/dev/null; exit 0'
+exec 9< <(exec sleep infinity)
+input=$!
 for host in "${hosts[@]:1}"; do
-    qrsh -inherit -V -cwd -noshell -nostdin "${host% *}" "${run[@]}" --nproc-per-node="${host#* }" "${train[@]}" &
+    qrsh -inherit -V -cwd -noshell "${host% *}" bash -c "$guard" guard \
+        "${run[@]}" --nproc-per-node="${host#* }" "${train[@]}" <&9 &
 done
 timeout --foreground --signal=KILL "$patience" "${run[@]}" --nproc-per-node="${hosts[0]#* }" "${train[@]}"
 code=$?
-((code)) || wait
-# After a fault another host may still be saving, or may never answer again.
-end=$((SECONDS + ${margin:-60} / 4))
-while [[ $(jobs -r) ]] && ((SECONDS < end)); do sleep 0.2; done
+# Another host may still be saving, or may never answer again.
+await_hosts() { for ((tick = 0; tick < $1 * 5; tick++)); do [[ $(jobs -r) ]] || break; sleep 0.2; done; }
+await_hosts $((${margin:-60} / 6))
+kill $input
+await_hosts $((${margin:-60} / 6 + 1))
 
 # This reads the run's status, exits 75 if the job should run again, and prints the hosts to avoid.
 failing=$("${python[@]}" -m hardy.launch.requeue --max-idle="$max_idle_requeues" "$code")

@@ -27,12 +27,12 @@ HARDY_DEADLINE=$(ask %e)
 export HARDY_DEADLINE HARDY_RUN_DIR_FILE=$PWD/.hardy/slurm-$job.run
 mkdir -p .hardy && : >"$HARDY_RUN_DIR_FILE" || exit
 
-# After a second crash the job gives its nodes back, since one of them may be the cause.
+# The launcher restarts crashed ranks, but gives up the allocation if one node is to blame twice.
 SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \
     --export=ALL --kill-on-bad-exit=0 --wait=0 \
     "${python[@]}" -m hardy run --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$ranks_per_node" \
     --rdzv-backend=c10d --rdzv-endpoint="$HOSTNAME:$((20000 + SLURM_JOB_ID % 10000))" \
-    --rdzv-id="$job.${SLURM_RESTART_COUNT:-0}" --max-restarts=1 "${train[@]}" &
+    --rdzv-id="$job.${SLURM_RESTART_COUNT:-0}" --max-crashes-per-host=2 "${train[@]}" &
 step=$!
 trap 'kill -USR1 $step 2>/dev/null' TERM USR1 USR2
 # Past the time limit, SLURM kills this script within seconds. So requeue first, and wait afterwards.

@@ -10,8 +10,8 @@ def wait_for_empty_queue(cluster):
 
 
 def reschedules(cluster):
-    """How often a job script has exited 99, by the master's own log."""
-    return (cluster.root / "qmaster" / "messages").read_text().count("rescheduling because:")
+    """How often jobs were rescheduled, by the master's own log."""
+    return (cluster.root / "qmaster" / "messages").read_text().count("|rescheduling job ")
 
 
 @scenario("sge", mostly_waits=True)
@@ -39,7 +39,7 @@ def test_two_hosts_pass_a_time_limit_and_a_suspension_exactly(cluster):
 
 @scenario("sge", mostly_waits=True)
 def test_a_job_that_overruns_its_deadline_is_rescheduled_before_the_hard_limit(cluster):
-    cluster.submit("--nodes=2", "--pe=mpi", "--time=48s", "--setup=export HARDY_PRELOAD=", "stubborn.py")
+    cluster.submit("--nodes=2", "--pe=mpi", "--time=80s", "--setup=export HARDY_PRELOAD=", "stubborn.py")
     wait_for_empty_queue(cluster)
     assert reschedules(cluster) == 1
     assert cluster.log().count("finished after a requeue") == 2
