@@ -1,0 +1,36 @@
+"""`hardy report`: a run's story as one HTML page."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from hardy.cli.output import show
+from hardy.errors import UsageError
+from hardy.record.runs import explaining_storage_errors, find_run
+from hardy.storage import open_folder
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("hardy report", description="Write a run's story as one HTML page.")
+    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("-o", "--output", default="report.html", help="a path or URL (default: %(default)s)")
+    args = parser.parse_args(argv)
+    if find_spec("matplotlib") is None:
+        raise UsageError("The report's charts need matplotlib. Run: pip install matplotlib")
+    from hardy.record.report.page import render
+
+    with explaining_storage_errors(args.run):
+        page = render(find_run(args.run)).encode()
+    output = args.output
+    if output.endswith("/") or os.path.isdir(output):
+        output = os.path.join(output, "report.html")
+    with explaining_storage_errors(output):
+        if os.path.exists(output) and not os.path.isfile(output):
+            with open(output, "wb") as stream:  # A pipe or /dev/stdout must not be replaced by a file.
+                stream.write(page)
+            return 0
+        target = open_folder(output)
+        target.parent.write(target.name, page)
+    show(f"Wrote {target}")
+    return 0

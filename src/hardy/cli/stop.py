@@ -1,0 +1,49 @@
+"""`hardy stop`: ask a run to save and stop, from any machine that sees its folder."""
+
+import argparse
+import time
+from collections.abc import Sequence
+
+from hardy.cli.output import show
+from hardy.errors import Failed, UsageError
+from hardy.record.overview import read_overview
+from hardy.record.runs import explaining_storage_errors, find_run
+from hardy.record.status_writer import beat_seconds
+from hardy.storage import Folder, open_folder
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("hardy stop", description="Ask a run to save and stop after its step.")
+    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("--wait", action="store_true", help="return when the run has stopped")
+    args = parser.parse_args(argv)
+    with explaining_storage_errors(args.run):
+        run = find_run(args.run)
+        if run.path.startswith(f"{open_folder(args.run).path}/"):
+            raise UsageError(f"{args.run} is not a run, but holds one. To stop that, name it: {run}")
+        overview = read_overview(run)
+        if overview.state not in ("running", "interrupted"):
+            show(f"There is nothing to stop: {run} is already {overview.state}, at step {overview.step}.")
+            return 0
+        if overview.launch is None:
+            raise Failed(f"{run} has no status to address the request to. If it is starting, try again.")
+        # Also when it looks dead: its launcher may be about to restart it.
+        run.write("stop", overview.launch.encode())
+        if overview.state == "interrupted":
+            job = overview.owner.get("job")
+            queued = f" If job {job['id']} is queued again, cancel it in the scheduler." if job else ""
+            show(f"{run} is not running. If its launcher restarts it, it will stop.{queued}")
+            return 0
+        show(f"Asked {run} to save and stop. Start it again as before to resume.")
+        return _wait(run, overview.launch) if args.wait else 0
+
+
+def _wait(run: Folder, launch: str) -> int:
+    while (overview := read_overview(run)).state == "running":
+        if overview.launch != launch:
+            raise Failed(f"{run} has been started anew, and the request was for the earlier job. Ask again.")
+        time.sleep(beat_seconds(run) / 5)
+    if overview.state not in ("stopped", "finished"):
+        raise Failed(f"The run ended as {overview.state}, at step {overview.step}: {overview.reason}")
+    show(f"It has {overview.state} at step {overview.step}.")
+    return 0

@@ -1,0 +1,51 @@
+"""Run folders written by hand from docs/run-folder.md, for stories whose right answer is known."""
+
+import json
+import os
+import time
+
+from hardy.record.liveness import this_process
+from hardy.storage import open_folder
+
+ELSEWHERE = {"host": "node7", "pid": 1234, "started": 1, "machine": "another", "job": None}
+HOSTILE = "<script>document.title='x'</script><img src=x> $\\frac{ [red] \x1b[2J \udc80 損失"
+
+
+class Run:
+    def __init__(self, location):
+        self.location, self.folder = str(location), open_folder(location)
+        self.attempt = 0
+
+    def status(self, age=0, **changes):
+        status = {"state": "running", "reason": None, "step": 40, "epoch": 0, "total_steps": 100}
+        status |= {"seconds_per_step": 2.0, "attempt": 1, "world_size": 2, "restarts": {}, "best": None}
+        status |= {"checkpoint": "step-00000030", "checkpoint_step": 30, "metrics": {"train/loss": 0.5}}
+        status |= {"skipped_samples": 0, "skipped_steps": 0, "inexact_from": None, "launch": "launch-1"}
+        status |= {"time": time.time() - age, "beat": 1, "beat_seconds": 0.001, "cwd": "/project"}
+        status |= {"owner": this_process() | {"job": None}, "command": ["train.py", "lr=0.1"]}
+        self.folder.write("status.json", json.dumps(status | changes).encode(), sync=False)
+        if self.folder.is_local:
+            os.utime(f"{self.folder}/status.json", (time.time() - age,) * 2)
+        return self
+
+    def start(self, began, ready, step=0, launch="launch-1", hosts=("a", "b")):
+        self.attempt += 1
+        self.event("start", ready, step, began=began, launch=launch, hosts=hosts, world_size=len(hosts))
+
+    def end(self, time, step, state="finished", crashed=False, **details):
+        self.event("end", time, step, state=state, crashed=crashed, **details)
+
+    def event(self, kind, time, step, rank=0, **details):
+        event = {"kind": kind, "time": time, "attempt": self.attempt, "step": step, "rank": rank}
+        self.append("events", rank, [event | {"message": kind} | details])
+
+    def steps(self, first, last, began, loss=1.0, rank=0, name="train/loss"):
+        """One a second."""
+        steps = range(first, last + 1)
+        self.append("metrics", rank, [{"step": n, "time": began + 1 + n - first, name: loss} for n in steps])
+
+    def append(self, journal, rank, rows, tail=""):
+        name = f"{journal}/{self.attempt:06}-rank{rank}-00000.jsonl"
+        before = self.folder.read(name) if self.folder.size(name) else b""
+        text = "".join(json.dumps(row) + "\n" for row in rows) + tail
+        self.folder.write(name, before + text.encode(), sync=False)
