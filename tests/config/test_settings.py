@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 
 from hardy.config.changes import OPERATIONAL
 from hardy.config.checking import DEFAULTS
+from hardy.config.credentials import hide_in_arguments
 from hardy.config.durations import parse_duration
 from hardy.config.loading import prepare
 from hardy.config.scalars import Unquoted
@@ -141,6 +142,12 @@ def test_credentials_are_hidden_and_vocabulary_is_not():
     assert "hunter2" not in json.dumps(config.flat)
     assert kept.items() <= config.flat.items()
     assert config.tree.header == "Bearer hunter2"
+
+
+def test_credentials_are_hidden_on_a_command_line():
+    given = ["a.py", "lr=1", "+token=x", "--api-key", "x=", "--password=x", "max_tokens=5"]
+    hidden = ["a.py", "lr=1", "+token=***", "--api-key", "***", "--password=***", "max_tokens=5"]
+    assert hide_in_arguments(given) == hidden
 
 
 class Thing:

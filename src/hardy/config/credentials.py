@@ -1,7 +1,10 @@
 """Telling a credential from a setting by its name."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
+
+from hardy.text import redact
 
 HIDDEN = "***"
 
@@ -27,3 +30,17 @@ def is_credential(key: str, value: Any) -> bool:
     if not isinstance(value, str) or _VOCABULARY.search(name) or value.startswith(("<", "[")):
         return False
     return name.rpartition("_")[2] == "token"
+
+
+def hide_in_arguments(arguments: Sequence[str]) -> list[str]:
+    """A command line that is safe to store: `key=value`, `--key=value` and `--key value` are covered."""
+    safe = []
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        key, equals, value = argument.partition("=")
+        if before.startswith("-") and "=" not in before and is_credential(before, argument):
+            safe.append(HIDDEN)
+        elif equals and is_credential(key.lstrip("+"), value):
+            safe.append(f"{key}={HIDDEN}")
+        else:
+            safe.append(redact(argument))
+    return safe
