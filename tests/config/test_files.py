@@ -106,6 +106,8 @@ def test_anchors_interpolations_and_dotted_settings(load):
         ("lr=0.1", 1, "key: value"),
         ("a: 1\n---\nb: 2", 2, "second YAML document"),
         ("trainer:\n\xa0\xa0max_steps: 3", 2, "U+00A0"),
+        ("trainer:\xa0\n  seed: 3", 1, "U+00A0"),
+        ("```yaml\nlr: 1\n```", 1, "backticks"),
         ("name: \u201cx\u201d", 1, "curly quotes"),
         ("a: 1\nb: \x01", 2, "U+0001"),
         ("a: 1\nname: café".encode("cp1252"), 2, "not UTF-8"),

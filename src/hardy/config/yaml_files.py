@@ -16,6 +16,7 @@ from hardy.text import some
 
 _UNQUOTED = "tag:hardy,unquoted"
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
+_INVISIBLE = re.compile("[\xa0\u2000-\u200b\u202f\u2060]|^\u3000")
 # UTF-32's mark begins with UTF-16's, so it comes first.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -111,12 +112,21 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
     line = mark.line + 1 if mark else 1
     if r"'\t'" in problem:
         return line, "YAML does not allow a tab here. Use spaces."
+    if "'`'" in problem:
+        return line, "Remove the backticks, or quote the value that starts with one."
+    for number, nearby in enumerate(text.split("\n")[:line], 1):
+        if number >= line - 1 and (odd := _INVISIBLE.search(nearby.partition("#")[0])):
+            return number, _about_invisible(odd[0])
     if "single document" in context:
         return line, "A second YAML document starts here. Remove the '---', or use two files."
     if "simple key" in context or "mapping values" in problem:
         return line, "Expected 'key: value' here or just above. Check the indentation and the colons."
     hint = " Quote a value that holds '${...}' inside brackets." if "flow" in context and "${" in text else ""
     return line, f"This is not valid YAML: {', '.join(filter(None, (context, problem)))}.{hint}"
+
+
+def _about_invisible(character: str) -> str:
+    return f"Replace the invisible character U+{ord(character):04X} with a space."
 
 
 @dataclass
@@ -186,8 +196,8 @@ class _Builder:
             raise self._error(node, "This text is not UTF-8. Save the file as UTF-8.")
         if node.tag != _UNQUOTED or not text:
             return
-        if odd := re.search("[\xa0\u2000-\u200b\u202f\u2060]|^\u3000", text):
-            raise self._error(node, f"Replace the invisible character U+{ord(odd[0]):04X} with a space.")
+        if odd := _INVISIBLE.search(text):
+            raise self._error(node, _about_invisible(odd[0]))
         if text[0] in _CURLY_QUOTES and text[-1] in _CURLY_QUOTES:
             raise self._error(node, f"{text} has curly quotes. Use straight ones.")
 
