@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hardy.launch.flags import parse_flags
 from hardy.launch.forkserver import ForkServer
-from hardy.launch.reactor import Reactor
+from hardy.launch.reactor import Reactor, import_torch
 
 
 def main(argv: Sequence[str]) -> int:
@@ -22,7 +22,7 @@ def main(argv: Sequence[str]) -> int:
         tempfile.TemporaryDirectory(prefix="hardy-run-", ignore_cleanup_errors=True) as scratch,
         closing(ForkServer(flags, reactor, Path(scratch), started)) as server,
     ):
-        # Only now, so that the launcher and the server import torch side by side.
+        import_torch()  # Only now, so that the launcher and the server import it side by side.
         from hardy.launch.agent import Agent
 
         exit_code = Agent(flags, reactor, server, Path(scratch), uuid.uuid4().hex[:12]).launch()

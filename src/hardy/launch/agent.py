@@ -82,7 +82,7 @@ class Agent(SimpleElasticAgent):
             self._rendezvous(group)
             return None
         meeting = reactor.background(lambda: self._rendezvous(group))
-        if not reactor.signals and not reactor.finish(meeting, 15) and not reactor.signals:
+        if not reactor.signals and not reactor.finish(meeting, nodes.patience) and not reactor.signals:
             say(f"Waiting for the other nodes at {nodes.endpoint}.")
         contacts = -1
         while not (meeting.done() or reactor.signals):

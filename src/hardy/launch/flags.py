@@ -1,4 +1,4 @@
-"""The flags of `hardy run`: torchrun's and two more. They are read without importing torch."""
+"""The flags of `hardy run`: torchrun's and two more. torch is imported only to count GPUs."""
 
 import argparse
 import os
@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from hardy.config.durations import parse_duration
 from hardy.errors import UsageError
+from hardy.launch.reactor import import_torch
 from hardy.launch.verdict import Limits
 
 _RENDEZVOUS_NUMBERS = (
@@ -103,7 +104,8 @@ class _Parser(argparse.ArgumentParser):
             options["default"] = given not in ("", "0") if options.get("action") == "store_true" else given
         self.add_argument(*short, f"--{name}", **options)
         if underscored != name:
-            self.add_argument(f"--{underscored}", **dict(options, help=argparse.SUPPRESS))
+            options["help"] = argparse.SUPPRESS
+            self.add_argument(f"--{underscored}", **options)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -221,9 +223,7 @@ def _module_name(name: str) -> str:
 
 def _ranks(text: str) -> int:
     if text in ("gpu", "auto"):
-        import torch
-
-        if gpus := torch.cuda.device_count():
+        if gpus := import_torch().cuda.device_count():
             return int(gpus)
         if text == "gpu":
             raise UsageError("--nproc-per-node=gpu, but torch sees no GPU here. Give a number of ranks.")

@@ -1,5 +1,6 @@
 """The launcher's main thread waits only here, so that signals and deadlines always get through."""
 
+import importlib
 import os
 import select
 import signal
@@ -9,9 +10,10 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import TypeVar
 
+from hardy.launch.preload import environment
 from hardy.text import printable
 
 T = TypeVar("T")
@@ -24,6 +26,12 @@ def say(message: str) -> None:
     with suppress(OSError):  # After a hang-up there is no terminal, and the ranks still need their launcher.
         sys.stderr.write(f"hardy run: {printable(message)}\n")
         sys.stderr.flush()
+
+
+def import_torch() -> ModuleType:
+    """Without the C++ stack that c10d logs for each failed call. The launcher explains a lost host itself."""
+    with environment({"TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")}):
+        return importlib.import_module("torch")
 
 
 class Reactor:

@@ -1,6 +1,7 @@
 """How nodes meet: torch's rendezvous, made to outlast a lost host and to serve fixed node ranks too."""
 
 import json
+import logging
 import socket
 import threading
 import time
@@ -99,6 +100,8 @@ class Nodes(OneNode):
         self._places: dict[int, int] = {}
         self._round = -1
         self._end_key = f"hardy/{run_id}/exit_code"
+        # It warns of every heartbeat that a lost host does not take.
+        logging.getLogger(DynamicRendezvousHandler.__module__).setLevel(logging.ERROR)
 
     def get_backend(self) -> str:
         return "c10d" if self.meeting.node_rank is None else "static"
@@ -171,7 +174,7 @@ class Nodes(OneNode):
             _Backend(self, self._store, self._run_id),
             meeting.min_nodes,
             meeting.max_nodes,
-            self.address,
+            f"{int(not self.is_host)} {socket.gethostname()} {self.address}",  # Nodes are sorted by this.
             timeouts,
             keep_alive_interval=self._beat,  # type: ignore[arg-type]
             keep_alive_max_attempt=self._missed_beats,  # type: ignore[arg-type]
