@@ -97,11 +97,11 @@ class Site:
         self._launches.append(Launch(pid, lambda: self._starter.ask(pid), log))
         return self._launches[-1]
 
-    def start_python(self, *args, env=None):
+    def start_python(self, *args, env=None, on=()):
         log = self._new_log()
         with log.open("a") as output:
             process = subprocess.Popen(
-                [sys.executable, *map(str, args)],
+                [*on, sys.executable, *map(str, args)],
                 cwd=self.folder,
                 env=self.env | (env or {}),
                 stdin=subprocess.DEVNULL,

@@ -1,6 +1,6 @@
 """Starts `hardy run` in forks of one process, which spares each test the launcher's import of torch.
 
-It reads one request a line: a launch, answered with a process id, or an id, answered with an exit code or null.
+One request a line: a launch, answered with a process id, or an id, answered with an exit code or null.
 """
 
 import ctypes

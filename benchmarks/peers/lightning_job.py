@@ -1,0 +1,56 @@
+"""The workload in Lightning: frequent checkpoints, `ckpt_path="last"` and a stateful loader."""
+
+import os
+
+import lightning
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+from workload import Workload
+
+
+def train(workload: Workload) -> None:
+    class Job(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = workload.model()
+
+        def configure_optimizers(self):
+            return workload.optimizer(self.model)
+
+        def train_dataloader(self):
+            sampler = StatefulDistributedSampler(workload, self.trainer.world_size, self.global_rank)
+            return StatefulDataLoader(workload, workload.batch_size, sampler=sampler)
+
+        def training_step(self, batch):
+            return workload.loss(self.model, batch)
+
+        def on_train_batch_end(self, *_):
+            workload.finished(self.global_step, self.model)
+
+    lightning.seed_everything(0)
+    saves = ModelCheckpoint(
+        workload.folder / "run",
+        every_n_train_steps=workload.checkpoint_every,
+        save_top_k=0,
+        save_last=True,
+        enable_version_counter=False,
+    )
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+        strategy="ddp",
+        max_steps=workload.steps,
+        max_epochs=-1,
+        callbacks=[saves],
+        deterministic=True,
+        use_distributed_sampler=False,
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(Job(), ckpt_path="last")
+
+
+if __name__ == "__main__":
+    train(Workload.from_command_line())

@@ -1,0 +1,47 @@
+"""From killing a rank to the next finished step. Needs `pip install torchdata` for Lightning's loader."""
+
+import argparse
+import random
+import statistics
+import time
+
+from peers.jobs import PEERS, Peer, print_table, running
+
+
+def measure(peer: Peer, ranks: int, kills: int) -> tuple[list[float], list[int]]:
+    """The seconds that each restart took, and the steps that it had to do again."""
+    choices, seconds, redone = random.Random(0), [], []
+    with running(peer, ranks) as job:
+        for _ in range(kills):
+            job.run_until(time.time() + choices.uniform(2, 3))
+            killed_at = job.kill_a_rank(choices)
+            old = {step.pid for step in job.steps}
+            job.wait_until_training()
+            first = next(step for step in job.steps if step.pid not in old)
+            last = next(step for step in reversed(job.steps) if step.pid in old)
+            seconds.append(first.time - killed_at)
+            redone.append(last.step - first.step + 1)
+    return seconds, redone
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=7)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=["hardy", "lightning"])
+    args = parser.parse_args()
+    results = {PEERS[name].name: measure(PEERS[name], args.ranks, args.kills) for name in args.peers}
+    figures = {name: (each[0], statistics.median(each), max(each)) for name, (each, _) in results.items()}
+    baseline = next(iter(figures.values()))
+    rows = []
+    for name, (_, redone) in results.items():
+        times = [
+            f"{own:.2f} s ({own / base:.0f}x)" for own, base in zip(figures[name], baseline, strict=True)
+        ]
+        rows.append([name, *times, f"{statistics.mean(redone):.1f}"])
+    print(f"Kill to next finished step: {args.kills} kills, {args.ranks} CPU ranks.\n")
+    print_table(["", "First restart", "Median", "Slowest", "Steps redone per kill"], rows)
+
+
+if __name__ == "__main__":
+    main()
