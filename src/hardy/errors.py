@@ -1,10 +1,12 @@
 """The ways a run or a command ends early, each with its exit code."""
 
+import json
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from hardy.text import printable
+from hardy.text import printable, redact
 
 
 class HardyError(Exception):
@@ -55,11 +57,31 @@ def unpack(packed: list[str]) -> HardyError:
     return ENDINGS[packed[0]](packed[1])
 
 
+def tell_launcher(
+    error: HardyError, culprit: int | None = None, run_dir: str | None = None, step: int | None = None
+) -> bool:
+    """Leave the reason with `hardy run`, which prints it once for all ranks. False if there is none to tell."""
+    if folder := os.environ.get("HARDY_REPORT_DIR"):
+        report = {
+            "exit_code": error.exit_code,
+            "crashed": isinstance(error, Crashed),
+            "reason": redact(str(error)),
+        }
+        path = f"{folder}/rank{os.environ.get('RANK', 0)}.json"
+        with suppress(OSError):
+            with open(f"{path}.tmp", "w") as file:
+                json.dump(report | {"culprit": culprit, "run_dir": run_dir, "step": step}, file)
+            os.replace(f"{path}.tmp", path)
+            return True
+    return False
+
+
 @contextmanager
 def exit_on_error() -> Iterator[None]:
     """At the public surface, an explained error is its message and exit code, not a traceback."""
     try:
         yield
     except HardyError as error:
-        print(f"hardy: {printable(str(error))}", file=sys.stderr, flush=True)
+        if not tell_launcher(error):
+            print(f"hardy: {printable(str(error))}", file=sys.stderr, flush=True)
         raise SystemExit(error.exit_code) from error

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^\s@]+@")
-_URL_SECRET = re.compile(r"(?i)([?&][\w-]*(?:signature|sig|token|secret|credential|password|key)\w*=)[^&\s'\"]+")
+_URL_SECRET = re.compile(
+    r"(?i)([?&][\w-]*(?:signature|sig|token|secret|credential|password|key)\w*=)[^&\s'\"]+"
+)
 
 
 def redact(text: str) -> str:

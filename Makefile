@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint bench
+
+demo: .venv/has-examples
+	$(BIN)/python examples/demo.py
+
+test: .venv/has-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/has-dev
+	for name in overhead checkpoints status restart chaos fault_matrix; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/has-examples: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) --editable '.[examples]'
+	touch $@
+
+# Hydra holds omegaconf at 2.3, so the config tests find 2.4 in a folder of its own.
+.venv/has-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/omegaconf-2.4 'omegaconf==2.4.*'
+	touch $@ .venv/has-examples

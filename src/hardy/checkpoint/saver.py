@@ -1,0 +1,314 @@
+"""When and how a run saves: one checkpoint in flight, written in the background."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch
+
+from hardy.attributes import Before
+from hardy.checkpoint.catalog import Catalog, Name, surplus
+from hardy.checkpoint.interval import SHORTEST, best_interval
+from hardy.checkpoint.ownership import Ownership, Replaced
+from hardy.checkpoint.replicas import Divergence, find_divergence
+from hardy.checkpoint.snapshot import DirectFetcher, Snapshot
+from hardy.checkpoint.state import Captured, RunState
+from hardy.checkpoint.tensor_files import describe, in_file_order
+from hardy.checkpoint.writer import Order, Outcome, Writer, share_out
+from hardy.config.settings import Settings
+from hardy.errors import Failed, HardyError, Interrupted
+from hardy.process.activity import Activity
+from hardy.process.peers import Halt, Peers
+from hardy.process.world import World
+from hardy.progress import Progress
+from hardy.record.recorder import Recorder
+from hardy.text import some, span
+
+_MOST_FAILURES_IN_A_ROW = 3
+
+
+class CannotSave(Halt):
+    """Ends the run without one more try at saving."""
+
+
+class BadWeights(Exception):
+    """Raised on all ranks together. `culprit` is the step that spoiled them, if that is known."""
+
+    def __init__(self, name: str, culprit: int | None = None) -> None:
+        super().__init__(f"{name} is no longer finite")
+        self.culprit = culprit
+
+
+@dataclass(frozen=True)
+class Office:
+    """Where a saver works, and whom it tells."""
+
+    ownership: Ownership
+    world: World
+    activity: Activity
+    recorder: Recorder
+    on_commit: Callable[[Name], None]
+    earlier_uptime: float
+    earlier_failures: int
+
+
+class Saver:
+    def __init__(
+        self, state: RunState, progress: Progress, settings: Settings, about: dict[str, Any], office: Office
+    ) -> None:
+        self._state, self._progress, self._settings, self._about = state, progress, settings, about
+        self._office, self._world, self._recorder = office, office.world, office.recorder
+        self._catalog = Catalog(office.ownership.run)
+        self.snapshot = Snapshot(self._world.device, self._world.place.local_size)
+        self._direct = DirectFetcher(self._world.device)
+        self._serials = count(1)
+        self._thread: threading.Thread | None = None
+        self._result: Outcome | BaseException | None = None
+        self._failures = 0
+        self._began = self._last_began = time.monotonic()
+        self.saved_position: object = None
+        self._begun_position: object = None
+        self.seconds = 0.0
+        """How long the slowest recent save took, from start to durable."""
+        every, by_steps = settings.checkpoint.every, settings.checkpoint.every_steps
+        self._is_automatic = every == "auto" and by_steps is None
+        self._interval = SHORTEST if self._is_automatic else float("inf") if every == "auto" else every
+        self._announced_interval = float("inf")
+        self.divergence: Divergence | None = None
+        """Set by a save that found the ranks to differ. They should load what it wrote."""
+
+    def is_due_by_steps(self) -> bool:
+        settings, step = self._settings.checkpoint, self._progress.step
+        is_due = bool(settings.every_steps and step % settings.every_steps == 0) or self._is_milestone()
+        return is_due and self._progress.part == 0
+
+    def needs_attention(self) -> bool:
+        """Rank 0's clock and its knowledge of the writer decide. The vote tells the others."""
+        if self._world.rank or (self._thread is not None and self._thread.is_alive()):
+            return False
+        return self._result not in (None, _SAVED) or time.monotonic() - self._last_began >= self._interval
+
+    def attend(self) -> bool:
+        """Act on the last save, and say whether the next is due."""
+        self.finish()
+        return self._world.peers.broadcast("due", time.monotonic() - self._last_began >= self._interval)
+
+    def _is_milestone(self) -> bool:
+        every, progress = self._settings.checkpoint.milestone_steps, self._progress
+        return bool(every and progress.step and progress.step % every == 0 and progress.part == 0)
+
+    def _next_name(self) -> Name:
+        progress, ownership = self._progress, self._office.ownership
+        is_best = progress.best_step == progress.step and progress.part == 0
+        return Name(
+            progress.step,
+            ownership.attempt,
+            next(self._serials),
+            ownership.run_id,
+            is_best,
+            self._is_milestone(),
+        )
+
+    def save(self, why: str) -> None:
+        """Returns once the state is copied. Does nothing if this state is saved, or being saved."""
+        if self._progress.position == self._begun_position:
+            self._last_began = time.monotonic()
+            return
+        self.finish()
+        self._last_began = began = time.monotonic()
+        name, position = self._next_name(), self._progress.position
+        captured, mine, holds_tree = self._divide()
+        fits = all(self._world.peers.gather("room", self.snapshot.make_room(mine)))
+        if fits:
+            self.snapshot.take(mine, captured.stable)
+        else:
+            self._recorder.announce(
+                "notice", "A copy of the state does not fit in memory, so training waits for each save."
+            )
+            if self._world.device.type == "cuda":
+                torch.cuda.synchronize(self._world.device)
+        fetch = self.snapshot.fetch if fits else lambda key: self._direct(mine[key])
+        order = self._order(name, captured, mine, fetch, holds_tree)
+        self._begun_position, pause = position, time.monotonic() - began
+
+        def write() -> None:
+            try:
+                if fits:
+                    self.snapshot.complete()
+                self._result = self._write(
+                    order, self._world.save_peers, why, position, began, pause if fits else None
+                )
+            except BaseException as error:
+                self._result = error
+
+        self._thread = threading.Thread(target=write, name="hardy-save", daemon=True)
+        self._thread.start()
+        # A rescue could carry the run past a checkpoint that is to be kept, and it would never be made again.
+        is_kept = (name.is_best or name.is_milestone) and self._world.size > 1
+        if not fits or is_kept or self.divergence:
+            self.finish()
+
+    def _divide(self) -> tuple[Captured, dict[str, torch.Tensor], bool]:
+        """The state, the tensors that this rank writes, and whether its tree is the one that counts."""
+        world = self._world
+        captured = world.peers.agree("capture", self._state.capture)
+        if divergence := find_divergence(captured, world.peers):
+            self._report(divergence)
+            self._progress.mark_inexact(self._progress.step)
+            captured, self.divergence = self._state.capture(), divergence
+            owners = dict.fromkeys(captured.shared_tensors, divergence.trusted_rank)
+        else:
+            owners = share_out(
+                {key: tensor.nbytes for key, tensor in captured.shared_tensors.items()}, world.size
+            )
+        mine = {
+            key: t for key, t in captured.shared_tensors.items() if owners[key] == world.rank
+        } | captured.own_tensors
+        holds_tree = world.rank == (divergence.trusted_rank if divergence else 0)
+        return captured, {key: mine[key] for key in in_file_order(mine)}, holds_tree
+
+    def _report(self, divergence: Divergence) -> None:
+        self._recorder.announce(
+            "replicas_differ",
+            f"At step {self._progress.step}, rank {some(divergence.ranks)} differs from rank {divergence.trusted_rank} "
+            f"in {some(divergence.names, 4)}. All ranks go on from rank {divergence.trusted_rank}'s state. Suspect "
+            "that rank's hardware, or state that changes per rank and belongs in self.rank_state.",
+            cause=f"Replicas differ in {divergence.names[0]}",
+            ranks=divergence.ranks,
+            tensors=divergence.names[:100],
+        )
+
+    def _order(
+        self, name: Name, captured: Captured, mine: Mapping[str, torch.Tensor], fetch: Any, holds_tree: bool
+    ) -> Order:
+        entries = {key: describe(tensor) for key, tensor in mine.items()}
+        shared = captured.shared if holds_tree else None
+        return Order(name, self._about, shared, captured.own, entries, fetch, captured.weights)
+
+    def _write(
+        self, order: Order, peers: Peers, why: str, position: object, began: float, pause: float | None
+    ) -> Outcome:
+        self._recorder.flush()  # A resumed run does not redo these steps, so it would never log them.
+        outcome = Writer(
+            self._catalog, self._office.ownership, peers, self._settings.faults.outage_timeout
+        ).write(order)
+        seconds = time.monotonic() - began
+        if outcome.kind == "saved":
+            self.saved_position, self.seconds = position, max(seconds, 0.5 * self.seconds)
+        if peers.rank == 0 and outcome.kind == "saved":
+            pause = seconds if pause is None else pause
+            details: dict[str, Any] = {
+                "name": str(order.name),
+                "why": why,
+                "bytes": outcome.size,
+                "pause": pause,
+                "seconds": seconds,
+            }
+            self._recorder.note("checkpoint", f"Saved {order.name}.", step=order.name.step, **details)
+            self._office.on_commit(order.name)
+            if why == "time":
+                self._choose_interval(pause, seconds - pause)
+            if why != "rescue":
+                self.prune()
+        elif peers.rank == 0 and outcome.kind in ("outage", "refused"):
+            message = (
+                f"Could not save step {order.name.step}: {outcome.detail}. The earlier checkpoints stand."
+            )
+            self._recorder.tell(
+                "checkpoint_failed", message, step=order.name.step, cause=outcome.detail.partition(":")[0]
+            )
+        return _SAVED if outcome.kind == "saved" else outcome
+
+    def finish(self, *, must_succeed: bool = False) -> None:
+        """Wait for the save in flight, and act on how it went. All ranks call this together."""
+        self._office.activity.enter("save")
+        if self._thread is None:
+            return
+        self._thread.join()
+        result, self._thread, self._result = self._result, None, None
+        if result is _SAVED:
+            self._failures = 0
+            return
+        self._begun_position = self.divergence = None
+        if not isinstance(result, Outcome):
+            raise result or AssertionError("a save ended without a result")
+        if result.kind == "bad weights":
+            raise BadWeights(result.detail)
+        if result.kind == "replaced":
+            raise CannotSave(Replaced(result.detail))
+        self._failures += 1
+        if must_succeed or self._failures >= _MOST_FAILURES_IN_A_ROW:
+            raise CannotSave(self._ending(result))
+
+    def _ending(self, outcome: Outcome) -> HardyError:
+        what = "The checkpoint" if self._failures == 1 else f"{self._failures} checkpoints in a row"
+        problem = f"{what} could not be saved in {self._catalog.root}: {outcome.detail}."
+        if outcome.kind == "outage":
+            return Interrupted(f"{problem} Run it again when the storage is back.")
+        return Failed(f"{problem} Free some space or mend the permissions, then run it again.")
+
+    def save_and_wait(self, why: str, *, must_succeed: bool = False) -> None:
+        self.finish()
+        self.save(why)
+        self.finish(must_succeed=must_succeed)
+        if must_succeed and self.saved_position != self._progress.position:
+            raise CannotSave(
+                Failed(f"The checkpoint could not be saved in {self._catalog.root}; see the warning above.")
+            )
+
+    def note_restored(self) -> None:
+        self.saved_position = self._begun_position = self._progress.position
+        self.divergence = None
+
+    def rescue(self, before: Before) -> bool:
+        """Save alone, with no collective, while the gate is frozen. Returns whether this state is saved."""
+        if self._progress.position != self.saved_position:
+            began, captured = time.monotonic(), self._state.capture(before)
+            everything = captured.shared_tensors | captured.own_tensors
+            mine = {key: everything[key] for key in in_file_order(everything)}
+            order = self._order(self._next_name(), captured, mine, lambda key: self._direct(mine[key]), True)
+            self._write(order, Peers(), "rescue", self._progress.position, began, None)
+        return self._progress.position == self.saved_position
+
+    def _choose_interval(self, pause: float, writing: float) -> None:
+        if self._is_automatic:
+            uptime, failures = (
+                self._office.earlier_uptime + time.monotonic() - self._began,
+                self._office.earlier_failures,
+            )
+            self._interval = best_interval(pause, writing, uptime, failures)
+            if not 1 / 1.5 < self._interval / self._announced_interval < 1.5:
+                self._announced_interval = self._interval
+                message = (
+                    f"Saving every {span(self._interval)}: a save pauses training for {span(pause)} and is durable "
+                    f"{span(writing)} later, and {failures} attempt(s) have crashed in {span(uptime)}."
+                )
+                self._recorder.tell("interval", message, seconds=self._interval)
+
+    def prune(self) -> None:
+        """On rank 0, after a commit or a load has shown that the newest checkpoint is good."""
+        ownership, keep = self._office.ownership, self._settings.checkpoint.keep
+        if self._settings.faults.spike_factor:  # The newest ones may be from after the spike began.
+            keep = max(keep, 3)
+        try:
+            listing = self._catalog.list()
+        except OSError as error:
+            self._recorder.tell("prune_failed", f"Could not list the old checkpoints: {error}", cause="prune")
+            return
+        for name in listing.unfinished + surplus(listing.usable, keep, ownership.run_id):
+            try:
+                if not ownership.is_replaced():
+                    self._catalog.delete(name)
+            except OSError as error:
+                self._recorder.tell("prune_failed", f"Could not remove {name}: {error}", cause="prune")
+
+    def close(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+        self.snapshot.close()
+
+
+_SAVED = Outcome()

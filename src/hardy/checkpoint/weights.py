@@ -1,0 +1,147 @@
+"""`init_from`: weights from a hardy checkpoint, a .safetensors, a .pt or a Lightning .ckpt."""
+
+import pickle
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import nn
+
+from hardy.attributes import plain_name
+from hardy.checkpoint import manifest
+from hardy.checkpoint.catalog import locate
+from hardy.checkpoint.manifest import Damaged
+from hardy.checkpoint.reader import Checkpoint
+from hardy.errors import Failed, UsageError
+from hardy.storage import Folder, open_folder
+from hardy.text import some
+
+_NESTS = ("state_dict", "model_state_dict", "model", "module")
+
+
+def attribute_state(checkpoint: Checkpoint, attribute: str = "model") -> dict[str, Any]:
+    saved = checkpoint.manifest.state.get("attributes")
+    if not isinstance(saved, dict) or not isinstance(saved.get(attribute), dict):
+        there = some(list(saved)) if isinstance(saved, dict) and saved else "nothing"
+        raise UsageError(f"{checkpoint.folder} holds no '{attribute}'. It holds: {there}.")
+    return dict(checkpoint.load(saved[attribute]))
+
+
+def read_weights(location: str) -> dict[str, torch.Tensor]:
+    file = open_folder(location)
+    is_in_checkpoint = file.name == manifest.NAME or (
+        file.name.startswith("part-") and file.parent.size(manifest.NAME)
+    )
+    if file.size() is not None and not is_in_checkpoint:
+        found = _read_file(file)
+    elif file.size("model.safetensors") is not None:  # A Hugging Face model's folder.
+        found = _read_file(file / "model.safetensors")
+    else:
+        folder = locate(location)[0]
+        try:
+            found = attribute_state(Checkpoint(folder))
+        except Damaged as error:
+            raise Failed(
+                f"{folder} is damaged: {error}. Name another checkpoint in trainer.init_from."
+            ) from None
+    while isinstance(found, Mapping) and (
+        nest := next((k for k in _NESTS if isinstance(found.get(k), Mapping)), None)
+    ):
+        found = found[nest]
+    weights = (
+        {str(k): v for k, v in found.items() if isinstance(v, torch.Tensor)}
+        if isinstance(found, Mapping)
+        else {}
+    )
+    if not weights:
+        raise UsageError(f"{file} holds no tensors by name. trainer.init_from needs a state_dict.")
+    return weights
+
+
+def _read_file(file: Folder) -> Any:
+    try:
+        if file.name.endswith(".safetensors"):
+            return (
+                safetensors.torch.load_file(file.path)
+                if file.is_local
+                else safetensors.torch.load(file.read(""))
+            )
+        with file.open() as stream:
+            stand_ins = []
+            if zipfile.is_zipfile(stream):
+                # A Lightning checkpoint holds its hyperparameters' classes. None is imported or called.
+                stream.seek(0)
+                names = torch.serialization.get_unsafe_globals_in_checkpoint(stream)  # type: ignore[arg-type]
+                stand_ins = [(type("Ignored", (_Ignored,), {}), name) for name in names]
+            stream.seek(0)
+            with torch.serialization.safe_globals(stand_ins):  # type: ignore[arg-type]
+                return torch.load(stream, map_location="cpu", weights_only=True)  # type: ignore[arg-type]
+    except (
+        pickle.UnpicklingError,
+        safetensors.SafetensorError,
+        RuntimeError,
+        EOFError,
+        ValueError,
+        LookupError,
+    ) as error:
+        reason = next(
+            (line for line in str(error).splitlines() if "WeightsUnpickler" in line), str(error)[:200]
+        )
+        raise UsageError(
+            f"{file} cannot be read as weights without running code from it ({reason.strip()}). "
+            "If you trust it, load it yourself and save its state_dict alone."
+        ) from None
+
+
+class _Ignored:
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+def initialise(model: nn.Module, weights: Mapping[str, torch.Tensor], source: str) -> str:
+    """Load what fits, and return an account of it."""
+    live = model.state_dict()
+    own = {plain_name(key): key for key in live}
+    renamed = max(_renamings(weights, own), key=lambda names: sum(name in own for name in names))
+    tensors = {name: weights[key] for name, key in renamed.items()}
+    fitting = {
+        n: t for n, t in tensors.items() if n in own and getattr(live[own[n]], "shape", None) == t.shape
+    }
+    if not fitting:
+        raise UsageError(
+            f"No tensor in {source} fits the model. The file has {some(list(weights), 4)}; "
+            f"the model has {some(list(own), 4)}."
+        )
+    model.load_state_dict({own[name]: tensor for name, tensor in fitting.items()}, strict=False)
+    filled = {live[own[name]].data_ptr() for name in fitting}  # A tied weight is filled with its twin.
+    named = {renamed[name] for name in own.keys() & renamed.keys()}
+    unmatched = {
+        "Not in the file": [
+            n for n in own if n not in tensors and getattr(live[own[n]], "data_ptr", int)() not in filled
+        ],
+        "Of another shape": [name for name in tensors if name in own and name not in fitting],
+        "Not in the model": [key for key in weights if key not in named],
+    }
+    lines = [f"Loaded {len(fitting)} of the model's {len(own)} tensors from {source}."]
+    return "\n  ".join(lines + [f"{what}: {some(names, 50)}" for what, names in unmatched.items() if names])
+
+
+def _renamings(weights: Mapping[str, torch.Tensor], own: Mapping[str, str]) -> list[dict[str, str]]:
+    """Ways to read the file's names: as they are, less a wrapper's prefix, or under one of the model's parts."""
+    plain = {plain_name(key): key for key in weights}
+    prefixes = {".".join(name.split(".")[:depth]) + "." for name in plain for depth in (1, 2)}
+    stripped = [{n.removeprefix(p): k for n, k in plain.items() if n.startswith(p)} for p in sorted(prefixes)]
+    parts = sorted({name.partition(".")[0] for name in own})
+    added = [{f"{part}.{name}": key for name, key in plain.items()} for part in parts]
+    # One layer's `weight` matching another layer's is chance, not a wrapper.
+    return [
+        plain,
+        *(names for names in stripped if 2 * len(names) > len(plain) or any("." in n for n in names)),
+        *added,
+    ]

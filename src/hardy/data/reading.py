@@ -1,0 +1,214 @@
+"""Turning indices into a batch, in a worker or in the main process. It only reports what went wrong."""
+
+import pickle
+import random
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from torch.utils.data import DataLoader, Subset
+
+from hardy import seeds
+from hardy.data.odd_samples import find_odd
+from hardy.faults.verdicts import Problem, is_out_of_handles
+
+WHOLE_BATCH = -1
+IDLE = -2
+Mark = Callable[[int], None]
+"""Told the offset of each sample before it is loaded, so that a hang or a crash can be traced to it."""
+
+
+class Task(NamedTuple):
+    epoch: int
+    key: int
+    positions: Sequence[int]
+    indices: Sequence[Any]
+    mode: Literal["load", "diagnose", "probe"] = "load"
+
+
+@dataclass(frozen=True)
+class Failure:
+    offset: int
+    kind: Literal["error", "odd", "hang", "crash", "handles", "start"]
+    problem: Problem
+    error: BaseException | None = None
+
+    @classmethod
+    def of(cls, offset: int, error: BaseException) -> "Failure":
+        return cls(offset, "handles" if is_out_of_handles(error) else "error", Problem.of(error), error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Failure, (self.offset, self.kind, self.problem, self.error and _Portable(self.error))
+
+
+class _Portable:
+    """Pickles as an exception of the same class, even one whose constructor cannot be called again."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        error, cause = self._error, self._error.__cause__ and _Portable(self._error.__cause__)
+        with suppress(Exception):
+            if str(pickle.loads(data := pickle.dumps(error))) == str(error):
+                return _revive, (data, None, str(error), cause)
+        for kind in type(error).__mro__:
+            with suppress(Exception):
+                if issubclass(pickle.loads(pickle.dumps(kind)), BaseException):
+                    break
+        return _revive, (None, kind, str(error), cause)
+
+
+def _revive(data: bytes | None, kind: Any, text: str, cause: BaseException | None) -> BaseException:
+    error: BaseException = pickle.loads(data) if data else kind.__new__(kind)
+    if not data:
+        error.args = (text,)
+    error.__cause__ = cause
+    return error
+
+
+class Reply(NamedTuple):
+    data: Any = None
+    failures: Sequence[Failure] = ()
+
+
+class Reader(Protocol):
+    dataset: Any
+    pack: Callable[[Any], Any]
+    """What the batch must survive on its way to the main process."""
+
+    def read(self, task: Any, mark: Mark) -> Reply: ...
+
+
+class NoSample(ValueError):
+    def __init__(self, *_: object) -> None:
+        super().__init__("the dataset returned None")
+
+
+def unchanged(data: Any) -> Any:
+    return data
+
+
+class SampleReader:
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset: Any = loader.dataset
+        self.pack: Callable[[Any], Any] = unchanged
+        self._collate_fn = loader.collate_fn
+        self._is_batched = loader.batch_sampler is not None
+        self._loads_together = self._is_batched and _has_own_getitems(loader.dataset)
+        self._epoch: int | None = None
+        self._draws_outside_torch: bool | None = None
+        self._held: dict[tuple[int, int, str], Any] = {}
+
+    def read(self, task: Task, mark: Mark) -> Reply:
+        if task.epoch != self._epoch:
+            self._epoch, self._held = task.epoch, {}
+            if hasattr(self.dataset, "set_epoch"):
+                self.dataset.set_epoch(task.epoch)
+        together = self._loads_together and task.mode == "load"
+        samples, failures = self._load_together(task, mark) if together else self._load_each(task, mark)
+        if failures or task.mode == "probe":
+            return Reply(failures=failures)
+        mark(WHOLE_BATCH)
+        if task.mode == "diagnose":
+            return Reply(failures=self._diagnose(task, samples))
+        try:
+            return Reply(self._collate(task, samples))
+        except Exception as error:
+            return Reply(failures=[Failure.of(WHOLE_BATCH, error)])
+
+    def _collate(self, task: Task, samples: Any) -> Any:
+        seeds.seed_all(seeds.at(task.key + 1 & (1 << 64) - 1, task.positions[0]))
+        return self._collate_fn(samples if self._is_batched else samples[0])
+
+    def _load_together(self, task: Task, mark: Mark) -> tuple[Any, list[Failure]]:
+        mark(WHOLE_BATCH)
+        seeds.seed_all(seeds.at(task.key, task.positions[0]))
+        try:
+            samples = self.dataset.__getitems__(list(task.indices))
+        except Exception as error:
+            return None, [Failure.of(WHOLE_BATCH, error)]
+        if isinstance(samples, list) and len(samples) == len(task.indices):
+            return samples, [Failure.of(i, NoSample()) for i, sample in enumerate(samples) if sample is None]
+        return samples, []
+
+    def _load_each(self, task: Task, mark: Mark) -> tuple[list[Any], list[Failure]]:
+        """Seeding numpy and `random` costs more than many a sample, so it waits until one uses them."""
+        if self._draws_outside_torch is False:
+            _seed_others(0)
+            samples, failures = self._load_seeded(task, mark, seeds.seed_torch)
+            self._draws_outside_torch = _draw_others() != _UNTOUCHED
+        if self._draws_outside_torch is not False:
+            samples, failures = self._load_seeded(task, mark, seeds.seed_all)
+        if failures and task.mode == "load":
+            # Where any read may fail, a retry of the whole batch might never succeed.
+            good = (
+                item
+                for item in zip(task.positions, task.indices, samples, strict=True)
+                if item[2] is not None
+            )
+            self._held |= {(task.key, position, repr(index)): sample for position, index, sample in good}
+        return samples, failures
+
+    def _load_seeded(
+        self, task: Task, mark: Mark, seed: Callable[[int], None]
+    ) -> tuple[list[Any], list[Failure]]:
+        samples, failures, key, held = [], [], task.key, self._held
+        load = self._load_alone if self._loads_together else self.dataset.__getitem__
+        watching, drew = self._draws_outside_torch is None, False
+        for offset, (position, index) in enumerate(zip(task.positions, task.indices, strict=True)):
+            mark(offset)
+            sample = held.pop((key, position, repr(index)), None) if held else None
+            if sample is None:
+                seed(seeds.at(key, position))
+                try:
+                    if (sample := load(index)) is None:
+                        raise NoSample
+                except Exception as error:
+                    failures.append(Failure.of(offset, error))
+                if watching:
+                    after = _draw_others()
+                    _seed_others(seeds.at(key, position))
+                    drew |= after != _draw_others()
+            samples.append(sample)
+        if watching:
+            self._draws_outside_torch = drew
+        return samples, failures
+
+    def _load_alone(self, index: Any) -> Any:
+        found = self.dataset.__getitems__([index])
+        return found[0] if isinstance(found, list) else found
+
+    def _diagnose(self, task: Task, samples: list[Any]) -> list[Failure]:
+        def others() -> list[Any]:
+            found = []
+            for number in range(3):
+                with suppress(Exception):
+                    found.append(self.dataset[seeds.at(task.key, number) % len(self.dataset)])
+            return found
+
+        odd = find_odd(samples, lambda some: self.pack(self._collate(task, some)), others)
+        return [Failure(offset, "odd", problem) for offset, problem in odd.items()]
+
+
+def _has_own_getitems(dataset: Any) -> bool:
+    # A Subset always offers it, and then loops. Doing that loop here gives each sample its own seed.
+    while isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__:
+        if type(dataset).__getitem__ is not Subset.__getitem__:
+            return False
+        dataset = dataset.dataset
+    return callable(getattr(dataset, "__getitems__", None))
+
+
+def _seed_others(key: int) -> None:
+    seeds.seed_numpy(key)
+    random.seed(key)
+
+
+def _draw_others() -> tuple[float, float]:
+    return np.random.random(), random.random()
+
+
+_UNTOUCHED = np.random.RandomState(0).random(), random.Random(0).random()

@@ -1,0 +1,157 @@
+"""The batches of a loader whose dataset has indices."""
+
+from collections import deque
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import count, islice
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from hardy import seeds
+from hardy.data import order
+from hardy.data.batch import Batch, Layout, Loaded, MicroBatch, Surroundings, count_samples
+from hardy.data.plan import Share, Slot, cut, split_batches, split_samples
+from hardy.data.reading import Task
+from hardy.data.supervisor import Supervisor
+from hardy.data.workers import Ticket
+from hardy.errors import Failed, HardyError
+from hardy.faults.verdicts import Problem
+
+
+@dataclass
+class _Planned:
+    """A step ahead. Its tickets are used up by the first load."""
+
+    samples: int
+    slots: list[Slot]
+    tickets: list[Ticket]
+    error: HardyError | None = None
+
+
+class SampledFeed:
+    position = None
+
+    def __init__(
+        self,
+        name: str,
+        loader: DataLoader[Any],
+        layout: Layout,
+        share: Share,
+        pad: bool,
+        around: Surroundings,
+    ) -> None:
+        self.layout = layout
+        self._name, self._loader, self._pad, self._around = name, loader, pad, around
+        self._own_rank, self._share = share.rank, Share() if layout.sharded else share
+        self.advance = max(1, layout.per_step // share.ranks) if layout.sharded else layout.per_step
+        self._by_sample = layout.unit == "samples"
+        self._is_unbatched = loader.batch_sampler is None
+        self._sampler = loader.sampler if self._by_sample or self._is_unbatched else loader.batch_sampler
+        self._supervisor = Supervisor(name, loader, around)
+        self._supervisor.replaces_dropped = pad
+        self._supervisor.shard = share.rank if layout.sharded else None
+        self._lanes = count()
+        size = order.length(self._sampler)
+        self._drops_last = self._by_sample and loader.drop_last
+        steps = size and (size + (0 if self._drops_last else self.advance - 1)) // self.advance
+        if layout.sharded:
+            every = around.peers.gather("steps", steps)
+            steps = None if None in every else (min if pad else max)(count or 0 for count in every)
+        self.steps_per_epoch = steps
+
+    def close(self) -> None:
+        self._supervisor.workers.stop()
+
+    def batches(self, epoch: int, cursor: int) -> Generator[Batch, None, None]:
+        key = seeds.derive(self._around.seed, self._name, epoch, self._own_rank * self.layout.sharded)
+        # Validation has no epochs: the same seeds every time, and its own skips each time.
+        pass_number = epoch if self._name == "train" else self._around.progress.step
+        plans, ahead = self._plan(key, epoch, cursor), deque[_Planned]()
+        under_way = 0
+        try:
+            while True:
+                while (not ahead or under_way <= self._supervisor.workers.prefetch) and (
+                    new := next(plans, None)
+                ):
+                    tasks = (Task(epoch, key, slot.positions, slot.indices) for slot in new.slots)
+                    new.tickets = [
+                        self._supervisor.submit(task, next(self._lanes), pass_number) for task in tasks
+                    ]
+                    ahead.append(new)
+                    under_way += len(new.slots) or 1
+                planned = ahead.popleft() if ahead else None
+                under_way -= (len(planned.slots) or 1) if planned else 0
+                if self.layout.sharded:
+                    planned = self._with_other_shards(planned)
+                if planned is None:
+                    return
+                indices = [index for slot in planned.slots for index in slot.indices]
+                load = partial(self._load, planned, epoch, key, pass_number)
+                yield Batch(
+                    planned.samples, indices, load, can_be_cut=not self._pad and not self._is_unbatched
+                )
+        finally:
+            if not self._loader.persistent_workers:  # New ones see what the hooks did to the dataset.
+                self.close()
+
+    def _with_other_shards(self, planned: _Planned | None) -> _Planned | None:
+        """A rank whose data has run out steps on with none. With equal shapes, the first to run out ends it."""
+        self._around.activity.enter("reduce")
+        every = self._around.peers.gather("shard", planned and planned.samples)
+        if every.count(None) >= (1 if self._pad else len(every)):
+            return None
+        planned = planned or _Planned(0, [], [])
+        planned.samples = sum(samples or 0 for samples in every)
+        planned.slots = [s._replace(number=s.number * len(every) + self._own_rank) for s in planned.slots]
+        return planned
+
+    def _plan(self, key: int, epoch: int, cursor: int) -> Iterator[_Planned]:
+        order_key, position, reached = seeds.derive(key, "order"), cursor, cursor
+        try:
+            self._around.activity.enter("start")  # A sampler may think for long before its first index.
+            items = order.walk(self._sampler, order_key, epoch, cursor if self._by_sample else 0)
+            if not self._by_sample:
+                items = ([item] if self._is_unbatched else item for item in items)
+                position = sum(len(batch) for batch in islice(items, cursor))
+            while True:
+                taken: list[Any] = []
+                try:
+                    taken.extend(islice(items, self.advance))
+                finally:
+                    reached += len(taken)
+                if len(taken) < (self.advance if self._drops_last else 1):
+                    return
+                if self._by_sample:
+                    samples, size = len(taken), self._loader.batch_size or 1
+                    slots = split_samples(taken, position, size, self._share, self._pad)
+                else:
+                    samples = sum(len(batch) for batch in taken)
+                    slots = split_batches(taken, position, self._share, self._pad)
+                yield _Planned(samples, slots, [])
+                position += samples
+        except Exception as error:
+            where = f"The {self._name} sampler raised an error at position {reached} of epoch {epoch}."
+            yield _Planned(0, [], [], Failed(f"{where}\n{Problem.of(error).story}"))
+
+    def _load(self, planned: _Planned, epoch: int, key: int, pass_number: int, pieces: int) -> Loaded:
+        if planned.error:
+            raise planned.error
+        slots = (
+            planned.slots if pieces == 1 else [part for slot in planned.slots for part in cut(slot, pieces)]
+        )
+        tickets, planned.tickets = planned.tickets if pieces == 1 else [], []
+        loaded = Loaded([], [])
+        for number, slot in enumerate(slots):
+            task = Task(epoch, key, slot.positions, slot.indices)
+            ticket = (
+                tickets[number] if tickets else self._supervisor.submit(task, next(self._lanes), pass_number)
+            )
+            data, kept, drops = self._supervisor.settle(task, ticket, pass_number)
+            loaded.drops.extend(drops)
+            if kept.positions:
+                size = count_samples(data) if self._is_unbatched else len(kept.positions)
+                size = 0 if slot.padding == len(slot.positions) else size - slot.padding
+                loaded.micro_batches.append(MicroBatch(data, size, slot.number, kept.indices))
+        return loaded

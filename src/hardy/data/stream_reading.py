@@ -1,0 +1,149 @@
+"""Reading an `IterableDataset` from a known position, in a worker or in the main process."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+from hardy import seeds
+from hardy.data.odd_samples import find_odd
+from hardy.data.plan import Share
+from hardy.data.reading import WHOLE_BATCH, Failure, Mark, NoSample, Reply, unchanged
+from hardy.faults.verdicts import Problem, is_out_of_handles
+
+
+class StreamTask(NamedTuple):
+    epoch: int
+    key: int
+    first: int
+    """The number of the first micro-batch wanted, among this worker's."""
+    micro_batches: int
+    share: Share
+    pad: bool
+    known: tuple[int, Any]
+    """The number and the dataset's state at some earlier point, for a reader that has to start over."""
+
+
+class StreamPart(NamedTuple):
+    found: int
+    """Micro-batches read, for all ranks. Fewer than were asked for means that the stream has ended."""
+    kept: list[tuple[Any, int, int, list[int]]]
+    """The data, size, slot and sample numbers of this rank's."""
+    dropped: list[tuple[int, Problem]]
+    state: Any
+
+
+def keeps_own_state(dataset: Any) -> bool:
+    return hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict") and not _has_buffer(dataset)
+
+
+def _has_buffer(source: Any) -> bool:
+    """A Hugging Face stream's state leaves out its shuffle buffer, so resuming from it loses samples."""
+    inner = [getattr(source, name, None) for name in ("_ex_iterable", "ex_iterable")]
+    inner += getattr(source, "ex_iterables", [])
+    return "BufferShuffled" in type(source).__name__ or any(
+        _has_buffer(part) for part in inner if part is not None
+    )
+
+
+class StreamReader:
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset: Any = loader.dataset
+        self.pack: Callable[[Any], Any] = unchanged
+        self._collate_fn, self._batch_size, self._drop_last = (
+            loader.collate_fn,
+            loader.batch_size,
+            loader.drop_last,
+        )
+        self._is_stateful = keeps_own_state(loader.dataset)
+        self._first_state: list[Any] = []
+        self._samples: Iterator[Any] = iter(())
+        self._at: tuple[int, int] | None = None
+
+    def read(self, task: StreamTask, mark: Mark) -> Reply:
+        try:
+            if self._at != (task.key, task.first):
+                self._open(task, mark)
+            self._at = None
+            part = self._read_part(task, mark)
+        except Exception as error:
+            self._at = None
+            return Reply(failures=[Failure.of(WHOLE_BATCH, error)])
+        self._at = task.key, task.first + task.micro_batches
+        return Reply(part)
+
+    def _open(self, task: StreamTask, mark: Mark) -> None:
+        number, state = task.known if self._is_stateful else (0, None)
+        if self._is_stateful and state is None:
+            self._rewind()
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(task.epoch)
+        if state is not None:
+            self.dataset.load_state_dict(copy.deepcopy(state))
+        seeds.seed_all(seeds.derive(task.key, "open"))
+        self._samples = iter(self.dataset)
+        for passed in range(number, task.first):
+            if not self._take(task, passed, mark):
+                break
+
+    def _rewind(self) -> None:
+        """Every pass starts as it would in a new process."""
+        if hasattr(self.dataset, "_starting_state_dict"):  # Hugging Face applies a state at every iter().
+            self.dataset._starting_state_dict = None
+        elif self._first_state:
+            self.dataset.load_state_dict(copy.deepcopy(self._first_state[0]))
+        else:
+            self._first_state.append(copy.deepcopy(self.dataset.state_dict()))
+
+    def _take(self, task: StreamTask, number: int, mark: Mark) -> list[Any]:
+        seeds.seed_all(seeds.at(task.key, number))
+        samples = []
+        for sample in self._samples:
+            mark(WHOLE_BATCH)
+            samples.append(sample)
+            if len(samples) == (self._batch_size or 1):
+                return samples
+        return [] if self._drop_last else samples
+
+    def _read_part(self, task: StreamTask, mark: Mark) -> StreamPart:
+        every = []
+        for slot in range(task.micro_batches):
+            if not (samples := self._take(task, task.first + slot, mark)):
+                break
+            every.append(samples)
+        part = StreamPart(
+            len(every), [], [], copy.deepcopy(self.dataset.state_dict()) if self._is_stateful else None
+        )
+        slots = len(every) + (-len(every) % task.share.ranks if task.pad else 0)
+        for slot in range(task.share.rank, slots, task.share.ranks):
+            self._collate_into(
+                part, task, slot, every[slot] if slot < len(every) else copy.deepcopy(every[0])
+            )
+        return part
+
+    def _collate_into(self, part: StreamPart, task: StreamTask, slot: int, samples: list[Any]) -> None:
+        def collate(some: list[Any]) -> Any:
+            seeds.seed_all(seeds.derive(task.key, task.first + slot, "collate"))
+            if task.pad and self._batch_size:
+                some = (some * self._batch_size)[: self._batch_size]
+            return self._collate_fn(some if self._batch_size else some[0])
+
+        first = (task.first + slot) * (self._batch_size or 1)
+        numbered = dict(enumerate(samples, first))
+        bad = {number: Problem.of(NoSample()) for number, sample in numbered.items() if sample is None}
+        good = {number: sample for number, sample in numbered.items() if number not in bad}
+        try:
+            data = (
+                collate([copy.copy(s) if isinstance(s, dict) else s for s in good.values()]) if good else None
+            )
+        except Exception as error:
+            if is_out_of_handles(error) or not (odd := find_odd(list(good.values()), collate)):
+                raise
+            bad |= {list(good)[offset]: problem for offset, problem in odd.items()}
+            good = {number: sample for number, sample in good.items() if number not in bad}
+            data = collate(list(good.values()))
+        if slot < part.found:
+            part.dropped.extend(bad.items())
+        if good:
+            part.kept.append((data, len(good) if slot < part.found else 0, slot, list(good)))

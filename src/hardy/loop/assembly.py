@@ -1,0 +1,194 @@
+"""Calling the user's `configure_*` methods, and building the parts of a run from what they give."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from hardy import seeds
+from hardy.attributes import PLAIN, Attributes
+from hardy.checkpoint.state import Parts, RunState
+from hardy.data.batch import Feed, Layout, Surroundings
+from hardy.data.feeds import open_feed, training_layout, validation_layout
+from hardy.data.plan import Share
+from hardy.errors import UsageError
+from hardy.loop.recipe import Recipe, View
+from hardy.loop.session import Session
+from hardy.step.ballot import Vote
+from hardy.step.evaluation import Evaluator
+from hardy.step.optimization import Optimization, read_optimization
+from hardy.step.precision import Precision
+from hardy.step.reduction import share_from_first_rank
+from hardy.step.schedule import Schedule
+from hardy.step.transaction import Tools
+from hardy.step.undo import Undo
+from hardy.text import some
+
+
+@dataclass(frozen=True)
+class Machine:
+    tools: Tools
+    attributes: Attributes
+    feed: Feed | None
+    evaluator: Evaluator
+    optimization: Optimization
+    schedule: Schedule
+    state: RunState
+
+    def modules(self) -> list[nn.Module]:
+        return all_modules(self.attributes)
+
+
+def all_modules(attributes: Attributes) -> list[nn.Module]:
+    return list({id(module): module for _, module in attributes.submodules()}.values())
+
+
+def assemble(
+    recipe: Recipe, view: View, session: Session, saved: Layout | None, *, keep_model: bool = False
+) -> Machine:
+    """`saved` is the layout to keep. With `keep_model`, build only what validating the present model needs."""
+    settings, world = session.settings, session.world
+    around = Surroundings(
+        settings.seed, settings.faults, world.peers, view.progress, session.activity, session.recorder,
+        recipe.classify_error, session.stops.pending,
+    )  # fmt: skip
+    precision = Precision(settings.precision, world.device, recipe.fabric)
+    attributes = Attributes(recipe.namespace, settings.checkpoint.exclude)
+
+    def configured(method: Callable[[], Any]) -> Any:
+        session.activity.enter("start")
+        seeds.seed_all(seeds.derive(settings.seed, method.__name__), world.device)
+        return method()
+
+    if not keep_model:
+        _adopt_model(configured(recipe.configure_model), attributes, precision, settings.compile)
+    trains = recipe.train_dataloader is not None and not keep_model
+    feed = None
+    if recipe.train_dataloader is not None and trains:
+        loader = configured(recipe.train_dataloader)
+        feed = _training_feed(loader, saved, _pads(attributes, session), view, session, around)
+    feeds = _validation_feeds(configured(recipe.val_dataloader), session, around)
+    optimization = Optimization()
+    if trains:
+        optimization = read_optimization(
+            configured(recipe.configure_optimizers), recipe.training_step, bool(feeds)
+        )
+        view.optimizers = optimization.optimizers
+        attributes.managed += [
+            *optimization.optimizers,
+            *(entry.scheduler for entry in optimization.scheduled),
+        ]
+        place_modules(attributes, precision)
+    _check_attributes(attributes, settings.checkpoint.exclude)
+    vote = Vote(world.peers, session.activity, session.stops.pending)
+    tools = Tools(
+        settings, around, world, precision, session.gate, Undo(attributes, session.gate), vote, view.log
+    )
+    evaluator = Evaluator(feeds, recipe.validation_step, lambda: all_modules(attributes), tools)
+    view.val_name = lambda: evaluator.current_loader
+    schedule, is_sharded = Schedule(optimization.scheduled), feed is not None and feed.layout.sharded
+    parts = Parts(
+        attributes, view.progress, optimization.optimizers, schedule, precision, feed, is_sharded,
+        lambda: evaluator.modes_before,
+    )  # fmt: skip
+    return Machine(
+        tools, attributes, feed, evaluator, optimization, schedule, RunState(parts, world.rank, world.device)
+    )
+
+
+def _adopt_model(model: Any, attributes: Attributes, precision: Precision, compiles: bool) -> None:
+    model = attributes.namespace.get("model") if model is None else model
+    if isinstance(model, Mapping) and all(isinstance(part, nn.Module) for part in model.values()):
+        model = nn.ModuleDict(model)
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"configure_model() must return a torch.nn.Module, not {type(model).__name__}.")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise UsageError("configure_model() must return the plain module. hardy wraps it in DDP itself.")
+    attributes.namespace["model"] = model
+    if not any(module.training for module in model.modules()):
+        model.train()  # As `from_pretrained` leaves it. A mix of modes is taken to be on purpose.
+    place_modules(attributes, precision)
+    if compiles:  # In place, so that the module stays the plain one.
+        for part in model.children() if type(model).forward is nn.Module.forward else [model]:
+            part.compile()
+
+
+def place_modules(attributes: Attributes, precision: Precision) -> None:
+    for module in attributes.modules().values():
+        precision.place(module)
+
+
+def _pads(attributes: Attributes, session: Session) -> bool:
+    if (setting := session.settings.faults.replace_dropped) != "auto":
+        return bool(setting)
+    return any(isinstance(module, nn.SyncBatchNorm) for _, module in attributes.submodules())
+
+
+def _training_feed(
+    loader: Any, saved: Layout | None, pads: bool, view: View, session: Session, around: Surroundings
+) -> Feed:
+    settings, world = session.settings, session.world
+    layout = training_layout(loader, settings, saved, around)
+    if (
+        saved
+        and session.briefing.is_foreign
+        and (saved.batch_size, saved.accumulation) != (layout.batch_size, layout.accumulation)
+    ):
+        layout = training_layout(
+            loader, settings, replace(saved, unit=""), around
+        )  # A new run, with a batch of its own.
+    feed = open_feed("train", loader, layout, Share(world.rank, world.size), pads, around)
+    session.cleanup.callback(feed.close)
+    by_epochs = settings.max_epochs and feed.steps_per_epoch and settings.max_epochs * feed.steps_per_epoch
+    view.has_data, view.steps_per_epoch = True, feed.steps_per_epoch
+    view.total_steps = min(filter(None, (by_epochs, settings.max_steps)), default=None)
+    return feed
+
+
+def _validation_feeds(given: Any, session: Session, around: Surroundings) -> dict[str, Feed]:
+    if isinstance(given, list | tuple):
+        given = dict(enumerate(given))
+    loaders = (
+        {f"val/{name}": loader for name, loader in given.items()}
+        if isinstance(given, Mapping)
+        else {"val": given}
+    )
+    share, feeds = Share(session.world.rank, session.world.size), {}
+    pads = session.settings.faults.replace_dropped is True  # In eval mode SyncBatchNorm has no collective.
+    for name, loader in loaders.items() if given is not None else ():
+        feeds[name] = open_feed(
+            name, loader, validation_layout(name, loader, session.settings, around), share, pads, around
+        )
+        session.cleanup.callback(feeds[name].close)
+    return feeds
+
+
+def _check_attributes(attributes: Attributes, exclude: tuple[str, ...]) -> None:
+    for name in PLAIN:
+        if not isinstance(attributes.namespace[name], dict):
+            raise UsageError(
+                f"self.{name} must stay a dict, not become a {type(attributes.namespace[name]).__name__}."
+            )
+    known = {*attributes.stateful(), *attributes.parameters(), *(name for name, _ in attributes.submodules())}
+    known |= {name for name, _, _ in Attributes(attributes.namespace, ()).buffer_slots()}
+    for name in exclude:
+        if name.partition(".")[0] in attributes.namespace and name not in known:
+            raise UsageError(
+                f"trainer.checkpoint.exclude names '{name}', but the trainer has: {some(sorted(known))}."
+            )
+
+
+def equalise_replicas(machine: Machine) -> None:
+    """The seeds make the ranks' models equal already, unless their code draws from elsewhere."""
+    parameters = [parameter.detach() for parameter in machine.attributes.parameters().values()]
+    tensors = [t for t in parameters + machine.tools.undo.buffers() if t.layout is torch.strided]
+    peers = machine.tools.world.peers
+    sizes = peers.gather("sizes", [len(tensors), sum(tensor.nbytes for tensor in tensors)])
+    for rank, size in enumerate(sizes):
+        if size != sizes[0]:
+            raise UsageError(
+                f"Rank {rank} has built another model than rank 0: {size[1]} bytes against {sizes[0][1]}."
+            )
+    share_from_first_rank(tensors, machine.tools.world.gradient_group)

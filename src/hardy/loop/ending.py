@@ -1,0 +1,181 @@
+"""How an attempt ends: in order, or by a rescue when the ranks can no longer act together."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from hardy.checkpoint.ownership import Ownership
+from hardy.checkpoint.retrying import persist
+from hardy.config.settings import FaultSettings
+from hardy.errors import ENDINGS, Crashed, HardyError, Interrupted, Stopped, tell_launcher
+from hardy.faults.crashes import cause_of
+from hardy.loop.heartbeat import Heartbeat
+from hardy.process.activity import Activity
+from hardy.process.gate import Gate
+from hardy.process.launcher import Launcher
+from hardy.process.signals import DUMP_SIGNAL
+from hardy.process.watchdog import Alarm, all_stacks
+from hardy.progress import Progress
+from hardy.record.history import Breadcrumb
+from hardy.record.liveness import is_alive
+from hardy.record.progress_bar import say
+from hardy.record.recorder import Recorder
+from hardy.record.status_writer import StatusWriter
+from hardy.storage import Folder
+
+
+@dataclass
+class Ending:
+    """The fields with defaults are filled in as the run gets far enough to have them."""
+
+    rank: int
+    run: Folder
+    limits: FaultSettings
+    progress: Progress
+    activity: Activity
+    gate: Gate
+    recorder: Recorder
+    launcher: Launcher
+    processes: list[dict[str, Any]] = field(default_factory=list)
+    owned: Ownership | None = None
+    status: Callable[[], StatusWriter] | None = None
+    heartbeat: Heartbeat | None = None
+    breadcrumb: Breadcrumb = field(default_factory=lambda: Breadcrumb(None, 0))
+    rescue: Callable[[], bool] | None = None
+    """Saves alone, and returns whether it did."""
+    can_rescue: Callable[[], bool] = lambda: False
+
+    def in_order(self, ending: HardyError | None) -> None:
+        """All ranks are here together. Without `ending`, the run has finished."""
+        self._stop_heartbeat(patience=30)
+        if self.rank == 0:
+            self._record_end(ending, None)
+            self._write_status(ending, patience=min(60.0, self.limits.outage_timeout))
+        self.recorder.flush()
+        if ending is not None:
+            self._report(ending, None, aloud=self.rank == 0)
+
+    def by_alarm(self, alarm: Alarm, may_rescue: bool = True) -> HardyError:
+        """From any thread. Storage may hang too, so the work is done in one that can be abandoned."""
+        ending = ENDINGS[alarm.ending](alarm.reason)
+        stacks = all_stacks() if alarm.kind in ("hang", "stuck") else ""
+        is_reporter = [self.rank == 0]
+        worker = threading.Thread(
+            target=self._salvage, args=(alarm, ending, stacks, may_rescue, is_reporter), daemon=True
+        )
+        worker.start()
+        for _ in range(int(self.limits.stall_timeout) + 1):
+            self.launcher.show_life(self.limits.stall_timeout)
+            worker.join(1.0)
+        self._report(ending, alarm.culprit, aloud=is_reporter[0])
+        return ending
+
+    def exit_by_alarm(self, alarm: Alarm, may_rescue: bool = True) -> NoReturn:
+        code = Crashed.exit_code
+        try:
+            code = self.by_alarm(alarm, may_rescue).exit_code
+            self.launcher.leave()
+            sys.stdout.flush()
+        finally:
+            os._exit(code)  # Tidying up would wait for a collective or a device that is not coming back.
+
+    def _salvage(
+        self, alarm: Alarm, ending: HardyError, stacks: str, may_rescue: bool, is_reporter: list[bool]
+    ) -> None:
+        is_culprit = alarm.culprit == self.rank
+        # A change under way may yet finish, unless it is what hangs.
+        is_whole = self.gate.freeze(0.1 if is_culprit else min(10.0, self.limits.step_timeout))
+        self._stop_heartbeat(patience=1)
+        if stacks:
+            details: dict[str, Any] = {"phase": self.activity.phase, "stacks": stacks}
+            self.recorder.note("hang", f"Rank {self.rank} was in phase '{self.activity.phase}'.", **details)
+            if is_culprit or (alarm.culprit is None and self.rank == 0):
+                say(f"The stacks of rank {self.rank}:\n{stacks}")
+        with suppress(OSError):
+            if self.owned is not None and not self.owned.is_replaced():
+                speaks = (
+                    self.rank == 0 or alarm.culprit == 0 or (alarm.kind == "lost" and alarm.culprit is None)
+                )
+                is_reporter[0] = speaks and self.owned.elect("end", self.rank)
+                if is_reporter[0]:
+                    self._record_end(ending, alarm)
+                if is_whole and may_rescue:
+                    self._rescue(self.owned, defer=not is_reporter[0])
+                if is_reporter[0]:
+                    self._write_status(ending, patience=0)
+        if is_reporter[0] and "silent" in alarm.reason.partition("\n")[0] and alarm.culprit is not None:
+            self._put_down(alarm.culprit)
+        self.recorder.flush()
+
+    def _rescue(self, owned: Ownership, defer: bool) -> None:
+        if self.rescue is None or not self.can_rescue():
+            return
+        if defer:  # If the rank that writes the status can also save, the status will know of it.
+            threading.Event().wait(0.02)
+        if owned.elect("rescue", self.rank):
+            self.recorder.adopt_recent_metrics()
+            try:
+                if self.rescue():
+                    say(f"Rank {self.rank} has step {self.progress.step} saved.")
+            except Exception as error:
+                self.recorder.tell("checkpoint_failed", f"The rescue failed: {error!r}", cause="rescue")
+
+    def _put_down(self, rank: int) -> None:
+        """A frozen rank of this job would hold its launcher up, and its GPU."""
+        if rank < len(self.processes) and is_alive(process := self.processes[rank]):
+            with suppress(OSError):
+                os.kill(process["pid"], DUMP_SIGNAL)
+                threading.Event().wait(0.1)
+                os.kill(process["pid"], signal.SIGKILL)
+
+    def _stop_heartbeat(self, patience: float) -> None:
+        if self.heartbeat is not None:
+            self.heartbeat.close(patience)
+            self.heartbeat.note_timing()
+
+    def _record_end(self, ending: HardyError | None, alarm: Alarm | None) -> None:
+        reason = "Finished." if ending is None else str(ending)
+        self.recorder.note(
+            "end",
+            reason,
+            durable=alarm is None,
+            state="finished" if ending is None else ending.state,
+            exit_code=0 if ending is None else ending.exit_code,
+            crashed=isinstance(ending, Crashed),
+            cause=cause_of(reason),
+            culprit=alarm and alarm.culprit,
+            alarm=alarm and alarm.kind,
+            blameless=alarm is None or alarm.blameless,
+            in_step=self.breadcrumb.step,
+        )
+
+    def _write_status(self, ending: HardyError | None, patience: float) -> None:
+        def write() -> None:
+            if self.status is not None and self.owned is not None and not self.owned.is_replaced():
+                self.status().write(
+                    "finished" if ending is None else ending.state, None if ending is None else str(ending)
+                )
+                if isinstance(ending, Stopped):
+                    self.run.remove("stop")
+
+        try:
+            persist(write, patience, "write the run's status")
+        except OSError as error:
+            say(f"Could not write the run's status: {error}")
+
+    def _report(self, ending: HardyError, culprit: int | None, aloud: bool) -> None:
+        is_told = not self.launcher.is_gone and tell_launcher(
+            ending, culprit, str(self.run), self.progress.step
+        )
+        if aloud and not is_told:
+            again = (
+                "\nhardy: Run the same command again to resume."
+                if isinstance(ending, Interrupted | Stopped)
+                else ""
+            )
+            say(f"{ending}{again}")

@@ -1,0 +1,209 @@
+"""The thread that holds every deadline, and acts while the training thread is stuck.
+
+Each rank watches its own progress and its neighbours' heartbeats, and passes any alarm along the tree.
+"""
+
+import selectors
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from enum import IntEnum
+
+from hardy.config.settings import FaultSettings
+from hardy.errors import pack, unpack
+from hardy.process.activity import Activity
+from hardy.process.links import Link, PeerLost
+from hardy.process.signals import StopRequests
+from hardy.text import span
+
+
+@dataclass(frozen=True)
+class Alarm:
+    kind: str
+    """`lost`: a rank is gone. `hang`: one is stuck. `error`: one raised. `stuck`: raised, and the others hang."""
+    reason: str
+    culprit: int | None = None
+    ending: str = "Crashed"
+    blameless: bool = False
+    """Whether the batch in flight is known not to be the cause."""
+
+
+class Pace(IntEnum):
+    """A rank's clock stands still while any other rank is at a slower pace: it may be waiting for that one."""
+
+    WAITING = 0
+    STEPPING = 1
+    SLOW = 2
+    PREPARING = 3
+
+
+_PACES = {"reduce": Pace.WAITING, "data": Pace.PREPARING} | dict.fromkeys(
+    ("forward", "backward", "update"), Pace.STEPPING
+)
+_COMPILERS = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
+_DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py")
+
+
+class Watchdog:
+    def __init__(
+        self,
+        rank: int,
+        links: list[Link],
+        activity: Activity,
+        limits: FaultSettings,
+        on_alarm: Callable[[Alarm], None],
+        on_tick: Callable[[float], Alarm | None],
+        stops: StopRequests,
+    ) -> None:
+        self._rank, self._links, self._activity, self._limits = rank, list(links), activity, limits
+        self._on_alarm, self._on_tick, self._stops = on_alarm, on_tick, stops
+        self._tick = min(1.0, limits.step_timeout / 8, limits.sample_timeout / 8)
+        self._watched_thread = threading.get_ident()
+        self._paces = dict.fromkeys(links, Pace.SLOW)
+        self._silence = dict.fromkeys(links, 0.0)
+        self._allowed_silence = dict.fromkeys(links, limits.stall_timeout)
+        self._moves, self._stalled = -1, 0.0
+        self._sending = threading.Lock()
+        self._wake, self._woken = socket.socketpair()
+        self._thread = threading.Thread(target=self._watch, name="hardy-watchdog", daemon=True)
+        self.alarm: Alarm | None = None
+        self.alarmed = threading.Event()
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            # A live host's kernel acknowledges heartbeats however busy the process is.
+            milliseconds = int(min(30.0, limits.step_timeout) * 1000)
+            for link in links:
+                link.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        self._send_all(lambda _: {"bye": True})
+        self._wake.send(b"x")
+        self._thread.join()
+        self._wake.close()
+        self._woken.close()
+
+    def sound(self, alarm: Alarm) -> bool:
+        """Tell every rank. Returns False if an alarm had already been raised here."""
+        with self._sending:
+            if self.alarm is not None:
+                return False
+            self.alarm = alarm
+        self._send_all(lambda _: {"alarm": asdict(alarm)})
+        self.alarmed.set()
+        return True
+
+    def _send_all(self, message: Callable[[Link], object]) -> None:
+        with self._sending:
+            for link in self._links:
+                with suppress(PeerLost):  # Reading from the link will say so, after any last message.
+                    link.send(message(link))
+
+    def _watch(self) -> None:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._woken, selectors.EVENT_READ)
+            for link in self._links:
+                selector.register(link, selectors.EVENT_READ, link)
+            last, alarm = time.monotonic() - self._tick, None
+            while alarm is None:
+                for key, _ in selector.select(last + self._tick - time.monotonic()):
+                    if key.data is None:
+                        return
+                    alarm = alarm or self._listen(key.data)
+                    if key.data not in self._silence:
+                        selector.unregister(key.data)
+                if alarm is None and (now := time.monotonic()) >= last + self._tick:
+                    # Time in which this thread did not run is no evidence: the whole job may be suspended.
+                    alarm = self._check(min(now - last, 2 * self._tick))
+                    last = now
+        if self.sound(alarm):
+            self._on_alarm(alarm)
+
+    def _listen(self, link: Link) -> Alarm | None:
+        try:
+            link.read_some()
+        except PeerLost as lost:
+            return Alarm("lost", str(lost), lost.rank, blameless="reached" in str(lost))
+        self._silence[link] = 0.0
+        while link.has_message():
+            message = link.receive()
+            if "alarm" in message:
+                return Alarm(**message["alarm"])
+            if "bye" in message:
+                del self._silence[link], self._paces[link]
+                break
+            self._paces[link], self._allowed_silence[link] = Pace(message["pace"]), message["silence"]
+            if message["stop"]:
+                self._stops.request(unpack(message["stop"]))
+        return None
+
+    def _check(self, elapsed: float) -> Alarm | None:
+        activity, limits = self._activity, self._limits
+        moved, self._moves = activity.moves != self._moves, activity.moves
+        pace, limit = self._own_pace(stalled=not moved)
+        # Slow work may hold the GIL, and so silence the heartbeats.
+        silence = min(max(limit, limits.step_timeout), limits.stall_timeout)
+        if alarm := self._on_tick(silence):
+            return alarm
+        # A rank that waits for data holds no vote, so a request to stop reaches it this way.
+        news = {"silence": silence, "stop": (ending := self._stops.pending()) and pack(ending)}
+        self._send_all(
+            lambda to: news | {"pace": max([pace, *(p for link, p in self._paces.items() if link is not to)])}
+        )
+        for link in self._silence:
+            self._silence[link] += elapsed
+            if self._silence[link] > self._allowed_silence[link]:
+                reason = (
+                    f"Rank {link.rank} has been silent for {span(self._silence[link])}: stopped or frozen."
+                )
+                return Alarm("hang", reason, link.rank)
+        others = max(self._paces.values(), default=Pace.WAITING)
+        failure = activity.failure if pace == Pace.WAITING else None
+        if moved or others > (Pace.SLOW if failure else pace):
+            self._stalled = 0.0
+            return None
+        self._stalled += elapsed
+        if failure and self._stalled > failure[1]:
+            reason = f"Rank {self._rank} raised an error in a step that has collectives of its own."
+            return Alarm("stuck", f"{reason}\n{failure[0]}")
+        return self._hang(activity.phase, limit) if self._stalled > limit else None
+
+    def _own_pace(self, stalled: bool) -> tuple[Pace, float]:
+        activity, limits = self._activity, self._limits
+        pace = _PACES.get(activity.phase, Pace.SLOW)
+        if stalled:
+            frame = sys._current_frames().get(self._watched_thread)
+            files = [entry.f_code.co_filename for entry, _ in traceback.walk_stack(frame)]
+            if any(name.endswith(_DEBUGGERS) for name in files):
+                return Pace.PREPARING, float("inf")
+            if any(name.endswith(_COMPILERS) for name in files):
+                return Pace.PREPARING, limits.stall_timeout
+        if pace == Pace.PREPARING:
+            return pace, limits.sample_timeout
+        if pace == Pace.STEPPING and activity.warm_up_limit is not None:
+            return Pace.SLOW, min(limits.stall_timeout, activity.warm_up_limit)
+        return pace, limits.stall_timeout if pace == Pace.SLOW else limits.step_timeout
+
+    def _hang(self, phase: str, limit: float) -> Alarm:
+        if phase == "reduce":
+            reason = f"All ranks have waited for each other for {span(limit)}: a collective never returned."
+            return Alarm("hang", reason)
+        reason = f"Rank {self._rank} hung in phase '{phase}' for {span(limit)}."
+        if phase == "data":
+            reason += " With num_workers > 0, hardy would find the sample that hangs and go on without it."
+        return Alarm("hang", reason, self._rank)
+
+
+def all_stacks() -> str:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    return "\n".join(
+        f"Thread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
+        for ident, frame in sys._current_frames().items()
+        if ident != threading.get_ident()
+    )

@@ -1,0 +1,107 @@
+"""Joining the other ranks: the links first, so that the watchdog guards the process groups' birth."""
+
+import atexit
+import os
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from hardy.errors import Crashed, HardyError
+from hardy.process.links import CHANNELS, Neighbours, connect
+from hardy.process.peers import Peers
+from hardy.process.placement import Placement, check_devices
+from hardy.text import span
+
+# The watchdog owns every deadline. A group that times out by itself stays broken, or ends the process.
+_NEVER = timedelta(days=7)
+
+
+class World:
+    def __init__(self, place: Placement, device: torch.device) -> None:
+        self.place, self.device = place, device
+        self.rank, self.size = place.rank, place.world_size
+        self.links = {channel: Neighbours() for channel in CHANNELS}
+        self.peers = self.save_peers = Peers()
+        self.gradient_group: dist.ProcessGroup | None = None
+        self._store: dist.Store | None = None
+        self._made_default_group = False
+
+    def link(self, patience: float, give_up: Callable[[], HardyError | None]) -> None:
+        if self.size == 1:
+            return
+        began = time.monotonic()
+
+        def check(missing: str) -> None:
+            if ending := give_up():
+                raise ending
+            if time.monotonic() - began > patience:
+                raise Crashed(f"Rank {self.rank} waited {span(patience)} for {missing}, which never started.")
+
+        self._store = self._open_store(check)
+        self.links = connect(self._store, self.place, check)
+        self.peers = Peers(self.rank, self.size, self.links["main"])
+        self.save_peers = Peers(self.rank, self.size, self.links["saves"])
+
+    def _open_store(self, check: Callable[[str], None]) -> dist.Store:
+        if dist.is_initialized():
+            return dist.distributed_c10d._get_default_store()
+        host, port = self.place.master_host, self.place.master_port
+        serve = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        while True:
+            try:
+                store = dist.TCPStore(
+                    host, port, None, serve, timedelta(seconds=20), wait_for_workers=False, multi_tenant=True
+                )
+            except dist.DistError as error:
+                if serve:
+                    raise Crashed(f"Rank 0 cannot listen on port {port}; set MASTER_PORT. {error}") from error
+                check(f"rank 0 at {host}:{port}")
+            else:
+                store.set_timeout(_NEVER)
+                return store
+
+    def make_groups(self) -> None:
+        """The default group is the user's. Gradients get their own, so the two can never be confused."""
+        backend, name = "gloo", "cpu"
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+            backend, name = "cpu:gloo,cuda:nccl", str(torch.cuda.get_device_properties(self.device).uuid)
+            # Left on, NCCL's own monitors would end this process before it had saved anything.
+            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+            os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
+            os.environ["TORCH_NCCL_RETHROW_CUDA_ERRORS"] = "0"
+        devices = self.peers.gather("devices", name)
+        self.peers.agree("devices", lambda: check_devices(devices))
+        if not dist.is_initialized():
+            # A prefix of its own keeps this attempt from reading a dead peer's address.
+            prefix = self.peers.broadcast("prefix", secrets.token_hex(8))
+            store = dist.PrefixStore(prefix, self._store or dist.HashStore())
+            dist.init_process_group(
+                backend, store=store, rank=self.rank, world_size=self.size, timeout=_NEVER
+            )
+            self._made_default_group = True
+        if self.size > 1:
+            self.gradient_group = dist.new_group(backend=backend, timeout=_NEVER)
+
+    def close(self) -> None:
+        if self.gradient_group is not None:
+            dist.destroy_process_group(self.gradient_group)
+        if self._made_default_group:
+            if self.size == 1:
+                _destroy_default_group()
+            else:  # Code after fit() may still need its ranks.
+                atexit.register(_destroy_default_group)
+        for neighbours in self.links.values():
+            for link in neighbours.links:
+                link.close()
+
+
+def _destroy_default_group() -> None:
+    with suppress(RuntimeError):
+        if dist.is_initialized():
+            dist.destroy_process_group()

@@ -1,0 +1,53 @@
+"""How far a run has come. It is the same on every rank, and part of every checkpoint."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    """Global batches finished, skipped ones included."""
+    part: int = 0
+    """Updates done on the current batch, where a batch gets several."""
+    updates: int = 0
+    last_update_step: int | None = None
+    epoch: int = 0
+    cursor: int = 0
+    """Samples of this epoch consumed; for a batch sampler or a stream, micro-batches."""
+
+    # What has been done at this point, so that a resumed run does each thing once.
+    epoch_started: bool = False
+    validated_step: int | None = None
+    unjudged: str | None = None
+    """Set between a validation and acting on its metrics: `scheduled`, or `last` for the one at the end."""
+    ended: bool = False
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    validation_lost: int = 0
+    best_value: float | None = None
+    best_step: int | None = None
+    best_lost: int = 0
+    """Samples that the best validation had to leave out."""
+    patience_value: float | None = None
+    stale_validations: int = 0
+
+    weight_scale: float | None = None
+    """About the total weight of a step, where steps return their own."""
+    loss_level: float | None = None
+    spike_start: int | None = None
+
+    skipped_samples: int = 0
+    skipped_steps: int = 0
+    sample_debt: float = 0.0
+    step_debt: float = 0.0
+    bad_samples: set[str] = field(default_factory=set)
+    inexact_from: int | None = None
+
+    @property
+    def position(self) -> tuple[object, ...]:
+        """Equal for two moments of a run only if there is nothing new to save between them."""
+        stage = self.epoch_started, self.validated_step, self.unjudged, self.ended
+        return self.step, self.part, self.epoch, *stage
+
+    def mark_inexact(self, step: int) -> None:
+        self.inexact_from = step if self.inexact_from is None else min(self.inexact_from, step)

@@ -1,0 +1,36 @@
+"""Derived randomness: a seed is a pure function of where it is used, so there is no state to save."""
+
+import random
+
+import numpy as np
+import torch
+from xxhash import xxh3_64_intdigest
+
+_CPU = torch.device("cpu")
+
+
+def derive(*place: object) -> int:
+    """A 64-bit key. Hashing, unlike `seed + index`, gives unrelated streams to neighbouring seeds."""
+    return xxh3_64_intdigest(repr(place).encode())
+
+
+def at(key: int, position: int) -> int:
+    return xxh3_64_intdigest(position.to_bytes(8, "little"), key)
+
+
+def seed_torch(key: int) -> None:
+    # torch.manual_seed visits every backend and costs hundreds of times as much.
+    torch.default_generator.manual_seed(key)
+
+
+def seed_numpy(key: int) -> None:
+    # torch uses the low half of the key in the same kind of generator, and would draw the same numbers.
+    np.random.seed(key >> 32)
+
+
+def seed_all(key: int, device: torch.device = _CPU) -> None:
+    seed_torch(key)
+    seed_numpy(key)
+    random.seed(key)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(key)

@@ -1,0 +1,94 @@
+"""Reading what `configure_optimizers` returned."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from hardy.errors import UsageError
+from hardy.step.schedule import Scheduled
+
+_EXAMPLE = "{'optimizer': optimizer, 'lr_scheduler': {'scheduler': scheduler, 'interval': 'step'}}"
+
+
+@dataclass
+class Update:
+    """One loss, and the optimizers that follow it. A batch gets each update in turn."""
+
+    step: Callable[[Any], Any]
+    optimizers: list[Optimizer]
+
+
+@dataclass
+class Optimization:
+    updates: list[Update] = field(default_factory=list)
+    optimizers: list[Optimizer] = field(default_factory=list)
+    scheduled: list[Scheduled] = field(default_factory=list)
+
+
+def read_optimization(given: Any, training_step: Callable[[Any], Any], validates: bool) -> Optimization:
+    entries, schedulers = list(given) if isinstance(given, list | tuple) else [given], []
+    if len(entries) == 2 and isinstance(entries[0], list | tuple):
+        entries, schedulers = list(entries[0]), entries[1]
+        schedulers = list(schedulers) if isinstance(schedulers, list | tuple) else [schedulers]
+    found, shared = Optimization(), Update(training_step, [])
+    for entry in entries or [None]:
+        entry = dict(entry) if isinstance(entry, Mapping) else {"optimizer": entry}
+        _check_keys(entry, ("optimizer", "lr_scheduler", "step", "monitor"))
+        optimizer = _check_optimizer(entry.get("optimizer"))
+        if optimizer not in found.optimizers:
+            found.optimizers.append(optimizer)
+        if "step" in entry:
+            if not callable(entry["step"]):
+                raise UsageError("In configure_optimizers(), 'step' must be a method that takes the batch.")
+            found.updates.append(Update(entry["step"], [optimizer]))
+        else:
+            if not shared.optimizers:
+                found.updates.append(shared)
+            shared.optimizers.append(optimizer)
+        if entry.get("lr_scheduler") is not None:
+            found.scheduled.append(_read_scheduler(entry["lr_scheduler"], entry.get("monitor"), validates))
+    found.scheduled += [_read_scheduler(scheduler, None, validates) for scheduler in schedulers]
+    return found
+
+
+def _check_keys(entry: Mapping[str, Any], known: tuple[str, ...]) -> None:
+    for key in entry.keys() - known:
+        raise UsageError(f"configure_optimizers() returned the key {key!r}. Known keys: {', '.join(known)}.")
+
+
+def _check_optimizer(optimizer: Any) -> Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        raise UsageError(
+            f"configure_optimizers() gave {type(optimizer).__name__} where an optimizer belongs. Return an "
+            f"optimizer, a list of them, or {_EXAMPLE}."
+        )
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise UsageError(f"{type(optimizer).__name__} needs a closure, which cannot be undone after a fault.")
+    return optimizer
+
+
+def _read_scheduler(given: Any, monitor: str | None, validates: bool) -> Scheduled:
+    entry = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
+    _check_keys(
+        entry, ("scheduler", "interval", "frequency", "monitor", "name", "strict", "reduce_on_plateau")
+    )
+    scheduler, interval = entry.get("scheduler"), entry.get("interval")
+    name, frequency = type(scheduler).__name__, entry.get("frequency", 1)
+    if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
+        raise UsageError(f"configure_optimizers() gave {name} where a scheduler belongs. Return {_EXAMPLE}.")
+    if isinstance(scheduler, ReduceLROnPlateau) or entry.get("reduce_on_plateau"):
+        if not (monitor := entry.get("monitor", monitor)):
+            raise UsageError(f"{name} needs a metric: {{'scheduler': scheduler, 'monitor': 'val/loss'}}.")
+        interval = interval or ("validation" if validates else "epoch")
+    else:
+        monitor = None
+    if interval not in ("step", "epoch", "validation"):
+        raise UsageError(f"Say whether {name} moves every 'step' or every 'epoch'. Return {_EXAMPLE}.")
+    if not isinstance(frequency, int) or frequency < 1:
+        raise UsageError(f"The frequency of {name} must be a whole number from 1, not {frequency!r}.")
+    return Scheduled(scheduler, interval, frequency, monitor)

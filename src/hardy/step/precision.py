@@ -1,0 +1,56 @@
+"""Devices and number formats, through Fabric."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
+
+
+class Precision:
+    def __init__(self, name: str, device: torch.device, fabric: Callable[[], "Fabric"]) -> None:
+        self._device = device
+        self._fabric = None if name == "32-true" and device.type == "cpu" else fabric()
+        self._plugin = None if self._fabric is None else self._fabric.strategy.precision
+        # Under autocast the inputs are left alone: cast to bf16, 1001 would arrive as 1000.
+        self._casts_inputs = name.endswith("-true") and name != "32-true"
+        self._scaler: torch.amp.GradScaler | None = getattr(self._plugin, "scaler", None)
+
+    def place(self, module: torch.nn.Module) -> None:
+        if self._plugin is not None:
+            self._plugin.convert_module(module)
+        module.to(self._device)
+
+    def prepare(self, batch: Any) -> Any:
+        if self._fabric is None:
+            return batch
+        batch = self._fabric.to_device(batch)
+        return self._fabric.strategy.precision.convert_input(batch) if self._casts_inputs else batch
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._plugin is None else self._plugin.forward_context()
+
+    @property
+    def loss_scale(self) -> float:
+        return 1.0 if self._scaler is None else self._scaler.get_scale()
+
+    def adapt_scale(self, overflowed: bool) -> None:
+        """The scaler only holds the figures. Its own steps would wait for the device, and cannot be undone."""
+        if self._scaler is not None:
+            state = self._scaler.state_dict()
+            state["_growth_tracker"] = 0 if overflowed else state["_growth_tracker"] + 1
+            if overflowed:
+                state["scale"] *= state["backoff_factor"]
+            elif state["_growth_tracker"] == state["growth_interval"]:
+                state |= {"scale": state["scale"] * state["growth_factor"], "_growth_tracker": 0}
+            self._scaler.load_state_dict(state)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._scaler is None else self._scaler.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._scaler is not None and state:
+            self._scaler.load_state_dict(state)

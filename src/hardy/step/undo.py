@@ -1,0 +1,108 @@
+"""Putting back what a failed step has changed besides gradients."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from hardy.attributes import PLAIN, Attributes, Before
+from hardy.data.batch import tensors_in
+from hardy.process.gate import Gate
+
+_SMALL_ELEMENTS = 1 << 14
+_IMMUTABLE = (int, float, str, bool, bytes, type(None))
+
+
+def clone(value: Any) -> Any:
+    """`deepcopy`, but quick for the usual things, and able to copy a tensor that has a gradient."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if kind is dict:
+        return {key: item if type(item) in _IMMUTABLE else clone(item) for key, item in value.items()}
+    if kind is list or kind is tuple:
+        return kind(item if type(item) in _IMMUTABLE else clone(item) for item in value)
+    return value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+
+
+class Undo:
+    def __init__(self, attributes: Attributes, gate: Gate) -> None:
+        self._attributes, self._gate = attributes, gate
+        self._values: dict[str, Any] | None = None
+        self._originals: list[torch.Tensor | None] = []
+        self._copies: list[torch.Tensor] = []
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Look at the trainer's attributes again, after something that may have added to them."""
+        self._slots = self._attributes.buffer_slots()
+        self.parameters = list(self._attributes.parameters().values())
+        self._small = {
+            name: item
+            for name, item in self._attributes.stateful().items()
+            if not isinstance(item, nn.Module | Optimizer) and not self._attributes.is_excluded(name)
+        }
+
+    def buffers(self) -> list[torch.Tensor]:
+        return [buffer for _, module, name in self._slots if (buffer := module._buffers[name]) is not None]
+
+    def take(self) -> None:
+        self._gate.hold()
+        try:
+            values = {name: clone(self._attributes.namespace[name]) for name in PLAIN}
+            for name, item in list(self._small.items()):
+                state = item.state_dict()
+                if sum(tensor.numel() for tensor in tensors_in(state)) > _SMALL_ELEMENTS:
+                    del self._small[name]  # An EMA, say, which changes only after the update.
+                else:
+                    values[name] = clone(state)
+            if self._slots:
+                self._copy_buffers()
+            self._values = values
+        finally:
+            self._gate.release()
+
+    @torch.no_grad()
+    def _copy_buffers(self) -> None:
+        self._originals = [module._buffers[name] for _, module, name in self._slots]
+        live = [buffer for buffer in self._originals if buffer is not None]
+        fits = len(live) == len(self._copies) and all(
+            a.shape == b.shape and a.dtype is b.dtype and not a.is_sparse
+            for a, b in zip(live, self._copies, strict=True)
+        )
+        if not fits:
+            self._copies = [buffer.detach().clone() for buffer in live]
+        elif live:
+            torch._foreach_copy_(self._copies, live)
+
+    def discard(self) -> None:
+        self._values = None
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        if self._values is None:
+            return
+        for name, value in clone(self._values).items():
+            if name in PLAIN:
+                self._attributes.namespace[name].clear()
+                self._attributes.namespace[name].update(value)
+            else:
+                self._small[name].load_state_dict(value)
+        copies = iter(self._copies)
+        for (_, module, name), original in zip(self._slots, self._originals, strict=True):
+            module._buffers[name] = original
+            if original is not None:
+                saved = next(copies)
+                (original if original.shape == saved.shape else original.resize_as_(saved)).copy_(saved)
+        self.discard()
+
+    def before(self) -> Before:
+        """For a rescue, with the gate frozen. Empty if no step is in flight."""
+        if (values := self._values) is None:
+            return Before()
+        copies, pairs = iter(self._copies), zip(self._slots, self._originals, strict=True)
+        return Before(
+            {slot[0]: None if original is None else next(copies) for slot, original in pairs}, values
+        )

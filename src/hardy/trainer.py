@@ -1,0 +1,240 @@
+"""The class that users subclass."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from omegaconf import DictConfig
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from hardy.config.loading import prepare
+from hardy.errors import Failed, UsageError, exit_on_error
+from hardy.loop import fitting
+from hardy.loop.recipe import HOOKS, Recipe, View
+from hardy.loop.result import Result
+from hardy.loop.session import Session
+from hardy.process.placement import choose_device, find_placement
+from hardy.process.scheduler import current_job
+from hardy.storage import open_folder
+
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
+
+
+class Trainer:
+    """Override `configure_model`, `configure_optimizers`, `train_dataloader` and `training_step`; call `fit`.
+
+    Any attribute with `state_dict` and `load_state_dict` is checkpointed, and so are `state` and `rank_state`.
+    """
+
+    model: Any
+    """What `configure_model` returned: the plain module, on its device."""
+
+    def __init__(self, cfg: Mapping[Any, Any] | DictConfig | str | os.PathLike[str] | None = None) -> None:
+        with exit_on_error():
+            config = prepare(cfg)
+            if (job := current_job()) and job.array_task:
+                own = f"{config.settings.run_dir.rstrip('/')}/task-{job.array_task}"
+                config = replace(config, settings=replace(config.settings, run_dir=own))
+            self.__config = config
+            self.__run = open_folder(config.settings.run_dir)
+            self.__place = find_placement()
+            self.__device = choose_device(
+                config.settings.accelerator, self.__place, torch.cuda.device_count()
+            )
+        self.__view, self.__is_built = View(), False
+        self.cfg: DictConfig = config.tree
+        self.state: dict[str, Any] = {}
+        """Plain values and tensors to checkpoint. The same on all ranks."""
+        self.rank_state: dict[str, Any] = {}
+        """The same, for what differs between ranks."""
+
+    # What to train
+
+    def configure_model(self) -> Any:
+        """Return the module, or a dict of modules."""
+        raise self.__missing("configure_model")
+
+    def configure_optimizers(self) -> Any:
+        """Return an optimizer, or any of Lightning's forms. A scheduler must state its interval."""
+        raise self.__missing("configure_optimizers")
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        """Return an ordinary DataLoader over the whole dataset. hardy shards and resumes it."""
+        raise self.__missing("train_dataloader")
+
+    def val_dataloader(self) -> DataLoader[Any] | Mapping[str, DataLoader[Any]] | None:
+        """Optionally return a DataLoader, or a dict of them."""
+        return None
+
+    def training_step(self, batch: Any) -> Any:
+        """Return the loss, a dict with "loss" and values to log, or None to leave this micro-batch out."""
+        raise self.__missing("training_step")
+
+    def validation_step(self, batch: Any) -> Any:
+        """Return a dict of batch means."""
+        raise self.__missing("validation_step")
+
+    def configure_loggers(self) -> Any:
+        """Optionally return a Fabric or Lightning logger, or a list of them. Called on rank 0."""
+        return None
+
+    def classify_error(self, error: BaseException) -> Literal["retry", "skip", "stop"] | None:
+        """Decide what an error in a sample or a step means. None leaves it to hardy."""
+        return None
+
+    # Hooks, which run on every rank
+
+    def on_fit_start(self) -> None:
+        """After restoring, each time the process starts."""
+
+    def on_epoch_start(self) -> None:
+        """Before an epoch's first batch is loaded."""
+
+    def on_before_update(self) -> None:
+        """The gradients are reduced and unscaled, and not yet clipped."""
+
+    def on_after_update(self) -> None:
+        """After each real update. `step_outputs` holds what the step returned."""
+
+    def on_validation_end(self, metrics: dict[str, float]) -> None:
+        """What is logged here can be monitored like any validation metric."""
+
+    def on_epoch_end(self) -> None:
+        """After the epoch's validation."""
+
+    def on_fit_end(self) -> None:
+        """Once, when training is complete."""
+
+    # Running
+
+    def fit(self) -> Result:
+        """Train, or go on training. Returns only when training is complete; otherwise the process exits."""
+        settings = self.__config.settings
+        with exit_on_error():
+            if not (settings.max_epochs or settings.max_steps or settings.early_stopping.patience):
+                raise UsageError("Say how long to train: set trainer.max_epochs or trainer.max_steps.")
+            for name in ("configure_model", "train_dataloader", "configure_optimizers"):
+                if not self.__overrides(name):
+                    raise self.__missing(name)
+        self.__view = View()
+        session = self._session()
+        result = session.conduct(lambda: fitting.fit(self._recipe(), self.__view, session))
+        self.__is_built = True
+        return result
+
+    def validate(self, checkpoint: str | os.PathLike[str] | None = None) -> dict[str, float]:
+        """Evaluate "latest", "best" or a path. By default: the model as it is after `fit`, else the latest."""
+        session, source = self._session(), checkpoint and os.fspath(checkpoint)
+        is_built = self.__is_built
+        metrics = session.conduct(
+            lambda: fitting.validate(self._recipe(), self.__view, session, source or None, is_built)
+        )
+        self.__is_built = True
+        return metrics
+
+    def log(self, name: str, value: float | torch.Tensor) -> None:
+        """Record a number, without waiting for the device. In a step it is averaged like a returned value."""
+        self.__view.log.add(name, value)
+
+    # Where the run stands
+
+    @property
+    def step(self) -> int:
+        """Global batches finished, skipped ones included."""
+        return self.__view.progress.step
+
+    @property
+    def updates(self) -> int:
+        return self.__view.progress.updates
+
+    @property
+    def epoch(self) -> int:
+        return self.__view.progress.epoch
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """None if the loader has no length."""
+        return self.__sized("steps_per_epoch").steps_per_epoch
+
+    @property
+    def total_steps(self) -> int | None:
+        """None if the loader has no length and there is no `max_steps`."""
+        return self.__sized("total_steps").total_steps
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return self.__view.optimizers
+
+    @property
+    def step_outputs(self) -> list[dict[str, Any]]:
+        """In `on_after_update`: what each of this rank's micro-batches returned, detached."""
+        return self.__view.step_outputs
+
+    @property
+    def val_name(self) -> str | None:
+        """In `validation_step`: the loader's key, if `val_dataloader` returned a dict."""
+        return self.__view.val_name()
+
+    @property
+    def run_dir(self) -> str:
+        return str(self.__run)
+
+    @property
+    def rank(self) -> int:
+        return self.__place.rank
+
+    @property
+    def world_size(self) -> int:
+        return self.__place.world_size
+
+    @property
+    def device(self) -> torch.device:
+        return self.__device
+
+    @cached_property
+    def fabric(self) -> "Fabric":
+        """For collectives such as `all_gather`. Its set-up, `backward` and `save` are hardy's business."""
+        from hardy.process.fabric import make_fabric
+
+        return make_fabric(self.__place, self.__device, self.__config.settings.precision)
+
+    # For hardy's own tools
+
+    def _session(self) -> Session:
+        return Session(self.__config, self.__run, self.__place, self.__device, self.__view.progress)
+
+    def _view(self) -> View:
+        return self.__view
+
+    def _recipe(self) -> Recipe:
+        return Recipe(
+            namespace=vars(self),
+            configure_model=self.configure_model,
+            configure_optimizers=self.configure_optimizers,
+            configure_loggers=self.configure_loggers,
+            train_dataloader=self.train_dataloader if self.__overrides("train_dataloader") else None,
+            val_dataloader=self.val_dataloader,
+            training_step=self.training_step,
+            validation_step=self.validation_step,
+            classify_error=self.classify_error,
+            hooks={name: getattr(self, name) for name in HOOKS if self.__overrides(name)},
+            fabric=lambda: self.fabric,
+        )
+
+    def __overrides(self, name: str) -> bool:
+        return getattr(getattr(self, name), "__func__", None) is not getattr(Trainer, name)
+
+    def __missing(self, name: str) -> UsageError:
+        return UsageError(f"{type(self).__name__} must define {name}().")
+
+    def __sized(self, name: str) -> View:
+        if not self.__view.has_data:
+            raise Failed(
+                f"self.{name} is known only after train_dataloader(). Use it in configure_optimizers() or later."
+            )
+        return self.__view
