@@ -33,6 +33,8 @@ class Points(Dataset):
 
 
 class Job(hardy.Trainer):
+    has_paused = False
+
     def configure_model(self):
         return nn.Sequential(nn.Linear(4, 16), nn.Dropout(0.2), nn.Tanh(), nn.Linear(16, 3))
 
@@ -55,14 +57,15 @@ class Job(hardy.Trainer):
                 Path(f"fired-{fault}").touch()
                 note("fault", rank=self.rank, step=self.step)
                 getattr(self, action)()
-        if self.step >= int(os.environ.get("DAWDLE_FROM", STEPS)) and self.world_size == 1:
-            time.sleep(1)  # Leaves a node the time to come back.
+        if self.has_paused or self.world_size == 1:
+            time.sleep(1)  # Or it might finish before the signal or the node that the test has sent.
         return nn.functional.cross_entropy(self.model(batch[0]), batch[1])
 
     def kill(self):
         os.kill(os.getpid(), signal.SIGKILL)
 
     def pause(self):
+        self.has_paused = True
         while not Path("go").exists():
             time.sleep(0.01)
 

@@ -1,6 +1,7 @@
 """Several launchers, each on a test host of its own. The ranks are stand-ins."""
 
 import signal
+import time
 
 import psutil
 import pytest
@@ -76,6 +77,31 @@ def test_a_culprit_on_another_node_is_killed_and_a_signal_to_one_node_ends_all(s
     for launch in launches:
         launch.expect(75)
     assert site.notes("saved", pid=rank["pid"], host="node2") and not site.notes("fit", host="node3")
+
+
+def test_a_job_that_is_suspended_whole_saves_and_blames_no_node(site, start):
+    site.script("train()")
+    launches = [start("node1", 2), start("node2", 2)]
+    before = training(site, 2)
+    frozen = [child for launch in launches for child in psutil.Process(launch.pid).children(recursive=True)]
+    for process in frozen:
+        process.suspend()
+    time.sleep(5)  # Longer than the heartbeats last.
+    for process in frozen:
+        process.resume()
+    training(site, 2, after=before)
+    site.tell("finish")
+    for launch in launches:
+        assert "Lost" not in launch.expect(0).output
+    assert len(site.notes("saved")) == 2
+
+
+def test_two_launchers_on_one_host_settle_who_hosts(site, start):
+    site.script("note('start')")
+    flags = "--rdzv-backend=c10d", "--rdzv-endpoint=localhost:29400"
+    for launch in [start("node1", 2, *flags) for _ in range(2)]:
+        launch.expect(0)
+    assert sorted(note["rank"] for note in site.notes("start", size=2)) == [0, 1]
 
 
 def test_the_job_shrinks_when_a_node_dies_and_grows_when_it_returns(site, network, start):

@@ -49,7 +49,7 @@ def test_a_lone_rank_that_is_stopped_is_killed_and_restarted(site):
         leave_fit()
     """)
     assert "no sign of life" in site.start("train.py").expect(0).output
-    assert len(site.notes("fit")) == 2
+    assert site.notes("fit", attempt=1)
 
 
 def test_a_suspended_job_raises_no_alarm(site):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import suppress
 
 import pytest
 
@@ -44,7 +45,7 @@ def test_a_second_ctrl_c_does_not_wait_for_the_save(site):
     site.await_notes(1, "fit")
     launch.signal(signal.SIGINT)
     site.await_notes(1, "saving")
-    launch.signal(signal.SIGINT)
+    site.until(lambda: launch.exit_code is not None or launch.signal(signal.SIGINT))
     launch.expect(130)
     site.assert_nothing_is_left()
 
@@ -54,7 +55,8 @@ def test_a_signal_to_every_process_of_the_job_lets_the_ranks_save(site):
     launch = site.start("--nproc-per-node=2", "train.py")
     site.await_notes(2, "fit")
     for pid in sorted(site.processes(), reverse=True):
-        os.kill(pid, signal.SIGTERM)
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
     launch.expect(75)
     assert len(site.notes("saved")) == 2
 

@@ -83,7 +83,7 @@ def test_torchrun_does_so_on_two_nodes(site, network, undisturbed):
 def test_a_run_goes_on_without_a_node_and_takes_it_back(site, network, undisturbed):
     conf = "keep_alive_interval=0.5,keep_alive_max_attempt=8,last_call_timeout=2"
     flags = "--nnodes=1:2", "--rdzv-endpoint=node1:29400", f"--rdzv-conf={conf}"
-    faults = {"FAULTS": "kill:1:2 pause:1:4", "DAWDLE_FROM": "5"}
+    faults = {"FAULTS": "kill:1:2 pause:1:4"}
     hosts = ("node1", "node2")
     stays, cut_off = (site.start(*flags, JOB, env=faults, host=network.pid(host)) for host in hosts)
     site.await_notes(2, "fault")

@@ -56,6 +56,7 @@ class Agent(SimpleElasticAgent):
         self._following: Future[None] | None = None
         self._attempt = self._new_attempt({})
         self._resources = ExitStack()
+        self._rank_store: object = None
         self._exit_code = 1
 
     def launch(self) -> int:
@@ -81,13 +82,15 @@ class Agent(SimpleElasticAgent):
         if not isinstance(nodes, Nodes):
             self._rendezvous(group)
             return None
+        if reactor.signals:
+            return stopped_by([number.name for number in reactor.signals])
         meeting = reactor.background(lambda: self._rendezvous(group))
-        if not reactor.signals and not reactor.finish(meeting, nodes.patience) and not reactor.signals:
+        if not reactor.finish(meeting, nodes.patience) and not reactor.signals:
             say(f"Waiting for the other nodes at {nodes.endpoint}.")
         contacts = -1
         while not (meeting.done() or reactor.signals):
             if contacts == nodes.contacts:
-                raise nodes.host_is_silent()
+                return Verdict(75, str(nodes.host_is_silent()))
             contacts = nodes.contacts
             reactor.finish(meeting, nodes.join_timeout)
         if not meeting.done():
@@ -96,6 +99,8 @@ class Agent(SimpleElasticAgent):
             meeting.result()
         except JobEnded as end:
             return Verdict(end.exit_code, "The job ended while this node was waiting to join.")
+        except HardyError as error:
+            return Verdict(error.exit_code, str(error))
         except CONNECTION_ERRORS:  # A node was lost while the ranks were being numbered.
             nodes.disconnect()
             return Verdict(None, regroup=True, history=self._outcome.history)
@@ -158,8 +163,8 @@ class Agent(SimpleElasticAgent):
         exchange = self._exchange
         if group.group_rank == 0:
             # A new one each time: in an old store a rank could find the address of a peer that has died.
-            self._rank_store = host_store(self._nodes.address)
-            exchange.tell(Venue(self._nodes.address, self._rank_store.port, self._launch_id))
+            self._rank_store = store = host_store(self._nodes.address)
+            exchange.tell(Venue(self._nodes.address, store.port, self._launch_id))
         while not (exchange.venue or exchange.node_lost or exchange.regroup_reason or self._reactor.signals):
             self._reactor.wait(self._flags.monitor_interval)
             exchange.check_host(self._reactor.now())
@@ -204,10 +209,11 @@ class Agent(SimpleElasticAgent):
     def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, timeout: int = 30) -> None:
         self._resources.close()
         nodes, reactor = self._nodes, self._reactor
-        if isinstance(nodes, Nodes) and not (self._exchange.host_lost or reactor.impatient):
-            if self._following:
+        if isinstance(nodes, Nodes) and not reactor.impatient:
+            if self._following and not self._exchange.host_lost:
                 reactor.finish(self._following, nodes.patience)
-            reactor.finish(reactor.background(lambda: nodes.announce_end(self._exit_code)), nodes.patience)
+            unheard = self._attempts_in_round == 0
+            reactor.finish(reactor.background(lambda: nodes.announce_end(self._exit_code, unheard)), 10)
 
     def _announce(self, verdict: Verdict, group: WorkerGroup) -> None:
         if verdict.about and verdict.about.rank not in [worker.global_rank for worker in group.workers]:

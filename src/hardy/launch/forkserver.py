@@ -19,6 +19,11 @@ from hardy.launch.reactor import STOP_SIGNALS, Reactor, say
 from hardy.launch.server import Exited, Plan, Started, kill_session
 from hardy.launch.worker import RankSpec
 
+# This takes the current folder off the path, and leaves no name in __main__, which becomes the script's.
+_SERVE = (
+    "import sys; sys.path[:] = filter(None, sys.path); del sys; "
+    "__import__('hardy.launch.server').launch.server.main()"
+)
 _PRELOAD_SECONDS = 1800
 _FRESH = "Ranks start as fresh processes, which makes restarts slower."
 
@@ -90,12 +95,11 @@ class ForkServer:
         self._unfit = None
         self._channel, theirs = Pipe()
         program = self._flags.program
-        # The code leaves no name in __main__, which becomes the script's. The script is named for `ps`.
-        code = "__import__('hardy.launch.server').launch.server.main()"
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, *self._flags.extra_signals])
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", code, str(theirs.fileno()), program.target, *program.args],
+                # The script is named only so that `ps` shows whose ranks these are.
+                [sys.executable, "-u", "-c", _SERVE, str(theirs.fileno()), program.target, *program.args],
                 env=self._environment,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,

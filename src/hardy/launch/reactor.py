@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGQUIT)
 _LONGEST_WAIT = 0.5
+_ECHO_SECONDS = 0.3  # One Ctrl-C arrives twice when a wrapper such as `timeout` passes it on.
 
 
 def say(message: str) -> None:
@@ -41,6 +42,7 @@ class Reactor:
         self.on_suspend: Callable[[signal.Signals], None] = lambda _: None
         """Called with SIGSTOP when Ctrl-Z suspends the launcher, and with SIGCONT afterwards."""
         self._now, self._last_reading = 0.0, time.monotonic()
+        self._echo_until = 0.0
         self._threads: list[threading.Thread] = []
         self._awake, self._alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         wanted = {*STOP_SIGNALS, *extra_signals, signal.SIGTSTP}
@@ -108,6 +110,8 @@ class Reactor:
             self.on_suspend(signal.SIGSTOP)
             os.kill(os.getpid(), signal.SIGSTOP)
             self.on_suspend(signal.SIGCONT)
-        else:
+        elif number != signal.SIGINT or time.monotonic() > self._echo_until:
+            if number == signal.SIGINT:
+                self._echo_until = time.monotonic() + _ECHO_SECONDS
             self.signals.append(signal.Signals(number))
             self.wake()

@@ -148,15 +148,15 @@ class Nodes(OneNode):
             threading.Thread(target=self._handler._stop_heartbeats, daemon=True).start()
             self._handler = None
 
-    def announce_end(self, exit_code: int) -> None:
-        """Spare nodes take no part in an attempt, and would go on waiting for one."""
+    def announce_end(self, exit_code: int, during_meeting: bool) -> None:
+        """To the nodes that are in no attempt, such as spares. They would go on waiting for one."""
         if not self.is_host or self._handler is None:
             return
         with suppress(*CONNECTION_ERRORS):
             self._store.set(self._end_key, str(exit_code))
             self._handler.shutdown()
             state = self._handler._state_holder.state
-            if state.wait_list or state.redundancy_list:
+            if state.wait_list or state.redundancy_list or (during_meeting and len(state.participants) > 1):
                 time.sleep(3)  # They look once a second, through a cache of a second.
 
     def _connect(self) -> bool:

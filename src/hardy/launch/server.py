@@ -50,7 +50,6 @@ class Exited:
 
 
 def main() -> None:
-    sys.path[:] = filter(None, sys.path)  # `python -c` put the current folder there.
     launcher = Connection(int(sys.argv[1]))
     os.set_inheritable(launcher.fileno(), False)
     plan: Plan = launcher.recv()
