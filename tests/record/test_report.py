@@ -107,6 +107,13 @@ def test_the_straggler_is_the_rank_that_does_not_wait(run):
     assert [(pace.rank, pace.host) for pace in paces(read(run)[0]) if pace.is_straggler] == [(1, "b")]
 
 
+def test_a_slow_first_step_makes_no_straggler(run):
+    run.start(0, 1, hosts=("a", "a", "a"))
+    for rank, steps, forward in [(0, 1, 60), (1, 1, 60), (2, 1, 60), (0, 101, 70), (1, 11, 61)]:
+        run.event("timing", forward, steps, rank=rank, host="a", steps=steps, seconds={"forward": forward})
+    assert {pace.rank: pace.ratio for pace in paces(read(run)[0])} == pytest.approx({0: 1, 1: 1})
+
+
 def test_a_long_curve_stays_small_and_keeps_its_spike():
     curve = Curve()
     for step in range(100_000):

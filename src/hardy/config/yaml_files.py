@@ -114,8 +114,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
         return line, "YAML does not allow a tab here. Use spaces."
     if "'`'" in problem:
         return line, "Remove the backticks, or quote the value that starts with one."
-    for number, nearby in enumerate(text.split("\n")[:line], 1):
-        if number >= line - 1 and (odd := _INVISIBLE.search(nearby.partition("#")[0])):
+    for number, earlier in enumerate(text.split("\n")[:line], 1):
+        if odd := _INVISIBLE.search(re.split("[#'\"]", earlier)[0]):
             return number, _about_invisible(odd[0])
     if "single document" in context:
         return line, "A second YAML document starts here. Remove the '---', or use two files."

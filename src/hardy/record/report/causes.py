@@ -64,8 +64,10 @@ def _summarise(title: str, events: list[Row]) -> Cause:
     gravest = min(events, key=lambda event: _gravity(effect_of(event)))
     ranks = {event.get("culprit" if event["kind"] == "end" else "rank") for event in events}
     details = (event.get("traceback") or event.get("stacks") for event in [gravest, *events])
+    # A cause has its numbers masked. "Rank 1 died." says more, if that is what happened every time.
+    endings = {event.get("message", "").partition("\n")[0] for event in events if event["kind"] == "end"}
     return Cause(
-        title=title,
+        title=endings.pop() if len(endings) == 1 and "#" in title else title,
         outcomes=Counter(event["kind"] for event in events),
         effect=effect_of(gravest),
         steps=sorted({event["step"] for event in events}),

@@ -58,7 +58,7 @@ def curve(points: Curve, marks: Mapping[str, Sequence[int]], last_step: int) -> 
     """A long curve is drawn as means, over a band that keeps every spike."""
     steps, values = np.asarray(points.steps), np.asarray(points.values)
     finite = np.abs(values) < 1e300  # Beyond that, the span of the axis overflows.
-    with _axes(_FULL_WIDTH / 2, 2.3) as axes:
+    with _axes(_FULL_WIDTH / 3, 2.0) as axes:
         colour = COLOURS[wall_time.TRAINING]
         shown_steps, shown = steps[finite], values[finite]
         if len(shown) > MOST_POINTS:
@@ -78,7 +78,7 @@ def curve(points: Curve, marks: Mapping[str, Sequence[int]], last_step: int) -> 
         if broken := _thinned(steps[~finite].tolist(), last_step):
             axes.plot(broken, [0.93] * len(broken), "kx", transform=top)
         axes.set(xlabel="step", xlim=(0, max(last_step, 1) * 1.02))
-        axes.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(axis="y")
         return _svg(axes)

@@ -1,6 +1,7 @@
 """Step time by rank and host. Every rank's step is equally long; a straggler spends less of it waiting."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
@@ -35,7 +36,7 @@ class Pace:
 
 def paces(events: list[Row]) -> list[Pace]:
     by_attempt = defaultdict(list)
-    for timing in last_timings(events):
+    for timing in _without_warm_up(events):
         if timing["steps"] > 0:
             by_attempt[timing["attempt"]].append(timing)
     found: dict[tuple[int, str], Pace] = {}
@@ -53,6 +54,18 @@ def paces(events: list[Row]) -> list[Pace]:
             pace.waiting += timing["seconds"].get("reduce", 0.0)
             pace.usual += median(busy[:index] + busy[index + 1 :] or busy) * timing["steps"]
     return [found[place] for place in sorted(found)]
+
+
+def _without_warm_up(events: list[Row]) -> Iterator[Row]:
+    """The first step compiles and tunes. A rank killed soon after it would look like a straggler."""
+    firsts = last_timings([event for event in events if event.get("steps") == 1])
+    warm_ups = {(first["attempt"], first["rank"]): first for first in firsts}
+    for timing in last_timings(events):
+        first = warm_ups.get((timing["attempt"], timing["rank"]), {"steps": 0, "seconds": {}})
+        seconds = {
+            phase: total - first["seconds"].get(phase, 0) for phase, total in timing["seconds"].items()
+        }
+        yield timing | {"steps": timing["steps"] - first["steps"], "seconds": seconds}
 
 
 def _compute(timing: Row) -> float:

@@ -22,7 +22,7 @@ _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 )
-_MOST_CURVES, _MOST_CAUSES, _MOST_RANKS, _MOST_SAMPLES, _MOST_OPEN_ROWS = 24, 100, 32, 40, 10
+_MOST_CURVES, _MOST_CAUSES, _MOST_RANKS, _MOST_SAMPLES, _MOST_OPEN_ROWS = 24, 100, 32, 20, 10
 
 
 def render(run: Folder) -> str:

@@ -90,7 +90,8 @@ def last_timings(events: list[Row]) -> list[Row]:
 
 def _shares(events: list[Row]) -> dict[str, float]:
     seconds: defaultdict[str, float] = defaultdict(float)
-    for timing in last_timings(events):
+    # A report of the first step alone says nothing about the steps that followed.
+    for timing in last_timings([event for event in events if event.get("steps") != 1]):
         for phase, spent in timing["seconds"].items():
             if phase != "start":
                 seconds[_USE_OF_PHASE.get(phase, TRAINING)] += spent
