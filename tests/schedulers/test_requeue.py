@@ -36,7 +36,7 @@ class Allocations:
             events.append(common | {"kind": "end", "crashed": culprit is not None, "culprit": culprit})
         (folder / "events").mkdir(parents=True, exist_ok=True)
         (folder / "events" / f"{self._clock}.jsonl").write_text("\n".join(map(json.dumps, events)))
-        status = {"state": state, "checkpoint_step": step, "time": self._clock, "owner": {"job": owner}}
+        status = {"state": state, "checkpoint_step": step, "time": self._clock, "owner": {"job": job}}
         (folder / "status.json").write_text(json.dumps(status))
         self.note.write_text(f"{folder}\n")
 

@@ -29,7 +29,7 @@ def test_two_hosts_pass_a_time_limit_and_a_suspension_exactly(cluster):
     wait_for_empty_queue(cluster)
 
     ends, starts = cluster.events("end"), cluster.events("start")
-    assert "time limit" in ends[0]["message"]
+    assert "wall time" in ends[0]["message"]
     assert any("SIGUSR1" in end["message"] for end in ends)
     assert [start["step"] for start in starts[1:]] == [end["step"] for end in ends[:-1]]
     assert cluster.log().count(f"rescheduling job {job}") == reschedules(cluster) >= 2

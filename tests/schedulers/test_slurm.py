@@ -35,7 +35,7 @@ def test_two_nodes_pass_a_time_limit_a_preemption_and_a_node_failure_exactly(clu
     job = cluster.submit("--nodes=2", "--time=1m", "train.py")
     first = cluster.wait_for_training()
     assert len(set(first["hosts"])) == 2
-    assert "time limit" in end_of(cluster, first)["message"]
+    assert "wall time" in end_of(cluster, first)["message"]
     cluster.wait_for("a requeue", lambda: show(cluster, job)["Restarts"] != "0")
     cluster.admin("scontrol", "update", f"JobId={job}", "TimeLimit=30")
 
@@ -55,6 +55,7 @@ def test_two_nodes_pass_a_time_limit_a_preemption_and_a_node_failure_exactly(clu
     last = cluster.events("start")[-1]
     assert third["hosts"][1] not in last["hosts"]
     assert last["step"] > third["step"]
+    assert "is saved at step" in cluster.log(), "progress is recognised"
     assert [result["weights"] for result in cluster.results()] == [undisturbed_weights(2)]
     assert cluster.log().count(f"requeueing job {job}") >= 2, "the log is appended to"
 

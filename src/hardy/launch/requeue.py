@@ -105,7 +105,7 @@ def failing_nodes(events: Iterable[Row], job: Job) -> tuple[str, ...]:
     hosts: dict[int, list[str]] = {}
     ends: dict[int, Row] = {}
     for event in events:
-        if event.get("kind") == "start" and _is_job(event.get("job"), job):
+        if event.get("kind") == "start" and (event.get("job") or {}).get("id") == job.id:
             hosts[event["attempt"]] = event["hosts"]
         elif event.get("kind") == "end":
             ends[event["attempt"]] = event
@@ -121,7 +121,7 @@ def failing_nodes(events: Iterable[Row], job: Job) -> tuple[str, ...]:
 def read_round(location: str, history: History, job: Job) -> Round:
     status = _read_status(location)
     # The status may be another job's, or may date from before this round.
-    if not _is_job(status.get("owner", {}).get("job"), job) or status["time"] == history.time:
+    if status.get("owner", {}).get("job") != job.id or status["time"] == history.time:
         return Round()
     events = list(read_all(open_folder(location) / "events"))
     fresh = any(row.get("kind") == "start" and row["fresh"] and row["time"] > history.time for row in events)
@@ -135,10 +135,6 @@ def read_round(location: str, history: History, job: Job) -> Round:
         started_over=fresh and history.saved_step > 0 and not moved_on,
         failing_nodes=failing_nodes(events, job),
     )
-
-
-def _is_job(recorded: object, job: Job) -> bool:
-    return isinstance(recorded, dict) and (recorded["scheduler"], recorded["id"]) == (job.scheduler, job.id)
 
 
 def _read_status(location: str | None) -> Row:
