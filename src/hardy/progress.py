@@ -9,6 +9,8 @@ class Progress:
     """Global batches finished, skipped ones included."""
     part: int = 0
     """Updates done on the current batch, where a batch gets several."""
+    part_metrics: dict[str, float] = field(default_factory=dict)
+    """What those updates measured."""
     updates: int = 0
     last_update_step: int | None = None
     epoch: int = 0

@@ -18,9 +18,8 @@ def at(key: int, position: int) -> int:
     return xxh3_64_intdigest(position.to_bytes(8, "little"), key)
 
 
-def seed_torch(key: int) -> None:
-    # torch.manual_seed visits every backend and costs hundreds of times as much.
-    torch.default_generator.manual_seed(key)
+# torch.manual_seed visits every backend and costs hundreds of times as much.
+seed_torch = torch.default_generator.manual_seed
 
 
 def seed_numpy(key: int) -> None:

@@ -1,14 +1,13 @@
-"""Faults by place, rank, step and sample. Each firing leaves a file, so it counts across processes."""
+"""Faults by place, rank, step and sample. Matches are counted in files, so across processes."""
 
 import os
 import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
-ALWAYS = None
+import cloudpickle
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,9 @@ class Plan:
     faults: tuple
     folder: Path
 
+    def __reduce__(self):  # For workers that are spawned.
+        return _revive, (cloudpickle.dumps(self.faults), self.folder)
+
     def at(self, place, value=None, *, step=None, index=None):
         here = {"rank": int(os.environ.get("RANK", 0)), "step": step, "index": index}
         for number, fault in enumerate(self.faults):
@@ -42,18 +44,20 @@ class Plan:
         return value
 
     def _take_turn(self, number):
-        for turn in count(self._turns(number)):
-            try:
-                (self.folder / f"{number}.{turn}").touch(exist_ok=False)
-                return turn
-            except FileExistsError:
-                continue
+        with open(self.folder / str(number), "ab", buffering=0) as file:
+            file.write(b".")
+            return file.tell() - 1
 
-    def _turns(self, number):
-        return sum(name.startswith(f"{number}.") for name in os.listdir(self.folder))
+    def matches(self, number):
+        file = self.folder / str(number)
+        return file.stat().st_size if file.exists() else 0
 
     def unfired(self):
-        return [fault for number, fault in enumerate(self.faults) if self._turns(number) <= fault.skip]
+        return [fault for number, fault in enumerate(self.faults) if self.matches(number) <= fault.skip]
+
+
+def _revive(faults, folder):
+    return Plan(cloudpickle.loads(faults), folder)
 
 
 active = Plan((), Path())

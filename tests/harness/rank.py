@@ -6,7 +6,6 @@ import os
 import pickle
 import sys
 
-import cloudpickle  # noqa: F401
 import torch
 import torch._dynamo  # Every optimizer imports it.
 

@@ -279,15 +279,9 @@ class RunState:
         return differs
 
     def _replay_schedule(self, saved: Mapping[str, Any]) -> list[list[dict[str, Any]]]:
-        added = []
-        for state in self._optimizers:  # New schedulers know only the groups that were configured.
-            groups = state.optimizer.param_groups
-            added.append(groups[len(state.as_configured) :])
-            del groups[len(state.as_configured) :]
+        for state in self._optimizers:
             apply_settings(state.optimizer, state.as_configured)
         self._parts.schedule.replay(saved)
-        for state, groups in zip(self._optimizers, added, strict=True):
-            state.optimizer.param_groups.extend(groups)
         return [settings_of(state.optimizer) for state in self._optimizers]
 
     def place_homeless(self) -> list[str]:

@@ -74,5 +74,7 @@ def _explain(form: dict[str, str], usual: dict[str, str], problem: Problem) -> P
             what = f"Field '{field}'" if field else "The sample"
             has, expected = form.get(field, "no value"), usual.get(field, "no value")
             summary = f"Could not be batched: {what} has {expected} in most samples and {has} here"
-            return replace(problem, summary=summary)
+            return replace(
+                problem, summary=summary if has.startswith("shape") else f"{summary} ({problem.summary})"
+            )
     return replace(problem, summary=f"Could not be batched: {problem.summary}")

@@ -1,17 +1,16 @@
 """Turning indices into a batch, in a worker or in the main process. It only reports what went wrong."""
 
 import pickle
-import random
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
-import numpy as np
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Subset, default_collate
 
 from hardy import seeds
 from hardy.data.odd_samples import find_odd
+from hardy.data.sample_seeds import SampleSeeds, Seed
 from hardy.faults.verdicts import Problem, is_out_of_handles
 
 WHOLE_BATCH = -1
@@ -99,7 +98,7 @@ class SampleReader:
         self._is_batched = loader.batch_sampler is not None
         self._loads_together = self._is_batched and _has_own_getitems(loader.dataset)
         self._epoch: int | None = None
-        self._draws_outside_torch: bool | None = None
+        self._seeds: SampleSeeds | None = None
         self._held: dict[tuple[int, int, str], Any] = {}
 
     def read(self, task: Task, mark: Mark) -> Reply:
@@ -120,7 +119,8 @@ class SampleReader:
             return Reply(failures=[Failure.of(WHOLE_BATCH, error)])
 
     def _collate(self, task: Task, samples: Any) -> Any:
-        seeds.seed_all(seeds.at(task.key + 1 & (1 << 64) - 1, task.positions[0]))
+        if self._collate_fn is not default_collate:
+            seeds.seed_all(seeds.derive(task.key, task.positions[0], "collate"))
         return self._collate_fn(samples if self._is_batched else samples[0])
 
     def _load_together(self, task: Task, mark: Mark) -> tuple[Any, list[Failure]]:
@@ -135,13 +135,8 @@ class SampleReader:
         return samples, []
 
     def _load_each(self, task: Task, mark: Mark) -> tuple[list[Any], list[Failure]]:
-        """Seeding numpy and `random` costs more than many a sample, so it waits until one uses them."""
-        if self._draws_outside_torch is False:
-            _seed_others(0)
-            samples, failures = self._load_seeded(task, mark, seeds.seed_torch)
-            self._draws_outside_torch = _draw_others() != _UNTOUCHED
-        if self._draws_outside_torch is not False:
-            samples, failures = self._load_seeded(task, mark, seeds.seed_all)
+        self._seeds = self._seeds or SampleSeeds()
+        samples, failures = self._seeds.load(lambda seed: self._load_seeded(task, mark, seed))
         if failures and task.mode == "load":
             # Where any read may fail, a retry of the whole batch might never succeed.
             good = (
@@ -152,29 +147,21 @@ class SampleReader:
             self._held |= {(task.key, position, repr(index)): sample for position, index, sample in good}
         return samples, failures
 
-    def _load_seeded(
-        self, task: Task, mark: Mark, seed: Callable[[int], None]
-    ) -> tuple[list[Any], list[Failure]]:
+    def _load_seeded(self, task: Task, mark: Mark, seed: Seed | None) -> tuple[list[Any], list[Failure]]:
         samples, failures, key, held = [], [], task.key, self._held
         load = self._load_alone if self._loads_together else self.dataset.__getitem__
-        watching, drew = self._draws_outside_torch is None, False
         for offset, (position, index) in enumerate(zip(task.positions, task.indices, strict=True)):
             mark(offset)
             sample = held.pop((key, position, repr(index)), None) if held else None
             if sample is None:
-                seed(seeds.at(key, position))
+                if seed is not None:
+                    seed(seeds.at(key, position))
                 try:
                     if (sample := load(index)) is None:
                         raise NoSample
                 except Exception as error:
                     failures.append(Failure.of(offset, error))
-                if watching:
-                    after = _draw_others()
-                    _seed_others(seeds.at(key, position))
-                    drew |= after != _draw_others()
             samples.append(sample)
-        if watching:
-            self._draws_outside_torch = drew
         return samples, failures
 
     def _load_alone(self, index: Any) -> Any:
@@ -200,15 +187,3 @@ def _has_own_getitems(dataset: Any) -> bool:
             return False
         dataset = dataset.dataset
     return callable(getattr(dataset, "__getitems__", None))
-
-
-def _seed_others(key: int) -> None:
-    seeds.seed_numpy(key)
-    random.seed(key)
-
-
-def _draw_others() -> tuple[float, float]:
-    return np.random.random(), random.random()
-
-
-_UNTOUCHED = np.random.RandomState(0).random(), random.Random(0).random()

@@ -1,5 +1,7 @@
 """What to make of an error that no step could undo: one in set-up, an update or a hook."""
 
+import re
+
 from hardy.errors import Crashed, Failed, HardyError
 from hardy.faults import verdicts
 from hardy.faults.verdicts import Problem
@@ -7,7 +9,9 @@ from hardy.record.history import Attempt
 
 
 def cause_of(reason: str) -> str:
-    return Problem(reason.partition("\n")[0]).cause
+    """One line, equal for ends that are alike."""
+    who, raised, what = reason.partition("\n")[0].partition(" raised ")
+    return re.sub(r" at step \d+", "", who) + raised + Problem(what).cause
 
 
 def ending_for(

@@ -43,7 +43,7 @@ class Suspects:
                 deaths[step] += 1
                 stuck[step] += attempt.alarm == "stuck"
                 causes[step] = attempt.cause
-                if attempt.alarm == "hang":
+                if attempt.alarm in ("hang", "silent"):
                     hung.add(step)
         # An exception that recurs is stronger evidence than a death, which may have come from outside.
         poisoned = {step for step in deaths if deaths[step] > max(retries, 2) or stuck[step] >= 2}

@@ -106,7 +106,9 @@ class Problem:
     @property
     def cause(self) -> str:
         """The summary less what tells one occurrence from the next. Shapes stay."""
-        return re.sub(r"(\[[\d, ]*\])|0x[0-9a-f]+|'[^' ]*/[^']*'|(?<![a-z\d])\d+", _keep_shape, self.summary)
+        return re.sub(
+            r"(\[[\d, ]*\])|0x[0-9a-f]+|'[^' ]*/[^']*'|(?<![A-Za-z\d])\d+", _keep_shape, self.summary
+        )
 
     @property
     def story(self) -> str:

@@ -63,7 +63,7 @@ class Ending:
     def by_alarm(self, alarm: Alarm, may_rescue: bool = True) -> HardyError:
         """From any thread. Storage may hang too, so the work is done in one that can be abandoned."""
         ending = ENDINGS[alarm.ending](alarm.reason)
-        stacks = all_stacks() if alarm.kind in ("hang", "stuck") else ""
+        stacks = all_stacks() if alarm.kind in ("hang", "silent", "stuck") else ""
         is_reporter = [self.rank == 0]
         worker = threading.Thread(
             target=self._salvage, args=(alarm, ending, stacks, may_rescue, is_reporter), daemon=True
@@ -108,7 +108,7 @@ class Ending:
                     self._rescue(self.owned, defer=not is_reporter[0])
                 if is_reporter[0]:
                     self._write_status(ending, patience=0)
-        if is_reporter[0] and "silent" in alarm.reason.partition("\n")[0] and alarm.culprit is not None:
+        if is_reporter[0] and alarm.kind == "silent" and alarm.culprit is not None:
             self._put_down(alarm.culprit)
         self.recorder.flush()
 

@@ -21,7 +21,7 @@ from hardy.loop.session import Session
 from hardy.loop.training import Loop
 from hardy.process.peers import Halt
 from hardy.process.scheduler import current_job, node_name
-from hardy.record.loggers import Loggers
+from hardy.record.loggers import Loggers, are_loggers_behind
 from hardy.record.progress_bar import say
 from hardy.record.status_writer import beat_seconds
 from hardy.step.stepper import Hooks, Stepper
@@ -46,6 +46,8 @@ def fit(recipe: Recipe, view: View, session: Session) -> Result:
         if session.world.rank == 0:
             saver.prune()
     if progress.ended and loop.is_complete() and not session.briefing.is_foreign:
+        if session.world.rank == 0 and are_loggers_behind(session.run):
+            _open_loggers(recipe, session)
         _say(
             session,
             f"{session.run} had already finished, at step {progress.step}. Its final state is restored.",
@@ -160,7 +162,7 @@ def _build_loop(
 ) -> Loop:
     tools, rollback = machine.tools, Rollback(machine, saver, session)
     transactions = [
-        Transaction(update, part, tools, machine.modules, recipe.hooks.get("on_before_update"))
+        Transaction(update, part, tools, machine.modules, recipe.hooks)
         for part, update in enumerate(machine.optimization.updates)
     ]
     hooks = Hooks(
@@ -171,9 +173,13 @@ def _build_loop(
     )
     stepper = Stepper(transactions, feed, machine.schedule, hooks, tools)
     session.cleanup.callback(stepper.close)
-    return Loop(
-        feed, stepper, boundaries, saver, rollback, Guard(stepper, tools.around, session, hosts), tools
-    )
+    guard = Guard(stepper, tools.around, session, hosts)
+
+    def can_rescue() -> bool:
+        return (session.world.size == 1 or not machine.state.has_own_part()) and not guard.is_on_probation()
+
+    session.ending.can_rescue = can_rescue
+    return Loop(feed, stepper, boundaries, saver, rollback, guard, tools)
 
 
 def _record_start(loaded: str | None, hosts: list[str], view: View, session: Session) -> None:
@@ -223,15 +229,7 @@ def _begin(
 ) -> None:
     ending, state = session.ending, machine.state
     if session.world.rank == 0:
-        loggers = Loggers(
-            recipe.configure_loggers,
-            session.run,
-            session.config.flat,
-            session.progress.step,
-            session.recorder,
-        )
-        session.cleanup.callback(lambda: loggers.close(session.state))
-        session.cleanup.callback(Repeater("hardy-loggers", beat_seconds(session.run), loggers.flush).close)
+        _open_loggers(recipe, session)
     boundaries.call_and_record("on_fit_start")
     place_modules(machine.attributes, machine.tools.precision)
     if homeless := state.place_homeless():
@@ -244,7 +242,14 @@ def _begin(
     if session.world.size > 1 and any(session.world.peers.gather("own part", state.has_own_part())):
         message = "Each rank has state of its own, so none can save alone. A crash goes back to the last checkpoint."
         session.recorder.announce("notice", message)
-    ending.can_rescue = lambda: session.world.size == 1 or not state.has_own_part()
     ending.rescue = lambda: saver.rescue(machine.tools.undo.before())
     if ending.heartbeat is not None:
         ending.heartbeat.show_progress()
+
+
+def _open_loggers(recipe: Recipe, session: Session) -> None:
+    loggers = Loggers(
+        recipe.configure_loggers, session.run, session.config.flat, session.progress.step, session.recorder
+    )
+    session.cleanup.callback(lambda: loggers.close(session.state))
+    session.cleanup.callback(Repeater("hardy-loggers", beat_seconds(session.run), loggers.flush).close)

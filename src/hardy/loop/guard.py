@@ -26,7 +26,14 @@ class Guard:
 
     def wants_save_first(self) -> bool:
         """If this step kills the process again, it will cost no other."""
-        return self._progress.step in self._suspects.deaths
+        return self._progress.step in self._suspects.deaths and not self.is_on_probation()
+
+    def is_on_probation(self) -> bool:
+        """A batch has been skipped as poison, and no update has shown yet that the batch was the cause."""
+        last, step = self._progress.last_update_step, self._progress.step
+        return any(
+            (last is None or last < poisoned) and poisoned < step for poisoned in self._suspects.poisoned
+        )
 
     def run_step(self, batch: Batch) -> Ballot:
         step, ending, began = self._progress.step, self._session.ending, perf_counter()
@@ -69,7 +76,9 @@ class Guard:
         before, self._busy = self._busy, self._own_work()
         if found := self._stragglers.observe(self._around.peers.gather("busy", self._busy - before)):
             rank, ratio = found
-            message = f"Rank {rank} on {self._hosts[rank]} is a straggler: it takes {ratio:.1f} times as long as the others."
+            message = (
+                f"Rank {rank} on {self._hosts[rank]} keeps taking {ratio:.1f} times as long as the others."
+            )
             self._around.recorder.announce(
                 "straggler", message, cause=f"rank {rank}", straggler=rank, host=self._hosts[rank]
             )

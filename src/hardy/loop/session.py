@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 from typing import NoReturn, TypeVar
 
@@ -25,11 +25,11 @@ from hardy.process.links import PeerLost
 from hardy.process.peers import Halt
 from hardy.process.placement import Placement
 from hardy.process.signals import StopRequests
-from hardy.process.watchdog import Alarm, Watchdog
+from hardy.process.watchdog import Alarm, Lookouts, Watchdog
 from hardy.process.world import World
 from hardy.progress import Progress
 from hardy.record.history import Breadcrumb, read_json
-from hardy.record.liveness import this_process
+from hardy.record.liveness import is_alive, this_process
 from hardy.record.recorder import Recorder
 from hardy.record.status_writer import StatusWriter
 from hardy.storage import Folder
@@ -100,15 +100,22 @@ class Session:
         return Crashed(lost["reason"]) if (lost := self.launcher.lost()) else self.stops.first
 
     def _start_watchdog(self) -> Watchdog:
-        def on_tick(allowed_silence: float) -> Alarm | None:
-            self.launcher.show_life(allowed_silence)
+        def lost_node() -> Alarm | None:
             lost = self.launcher.lost()  # A rank's death closes its sockets. A node's does not.
             return Alarm("lost", lost["reason"], blameless=True) if lost and lost["rank"] is None else None
 
+        def is_stopped(rank: int) -> bool:
+            with suppress(IndexError, psutil.Error):
+                process = self.ending.processes[rank]
+                return (
+                    bool(is_alive(process))
+                    and psutil.Process(process["pid"]).status() == psutil.STATUS_STOPPED
+                )
+            return False
+
+        lookouts = Lookouts(self.ending.exit_by_alarm, self.launcher.show_life, lost_node, is_stopped)
         links, limits = self.world.links["watch"].links, self.settings.faults
-        watchdog = Watchdog(
-            self.world.rank, links, self.activity, limits, self.ending.exit_by_alarm, on_tick, self.stops
-        )
+        watchdog = Watchdog(self.world.rank, links, self.activity, limits, lookouts, self.stops)
         watchdog.start()
         return watchdog
 

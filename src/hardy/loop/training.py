@@ -84,6 +84,7 @@ class Loop:
 
     def _after_step(self, ballot: Ballot) -> None:
         progress, every = self._progress, self._settings.validation.every_steps
+        milestones = self._settings.checkpoint.milestone_steps
         if progress.step <= self._rollback.watch_until:
             self._rollback.check_weights()
         if steps := spiked_steps(progress):
@@ -93,7 +94,11 @@ class Loop:
             raise Halt(unpack(ballot.stop))
         if progress.unjudged or (every and progress.step and progress.step % every == 0):
             self._validate("scheduled")
-        if progress.spike_start is None:  # Until the loss is back down, this state may be a bad one.
+        # While the loss is high or steps are being skipped, the run may yet have to go back.
+        is_in_doubt = (
+            progress.spike_start is not None or self._stepper.is_skipping or self._guard.is_on_probation()
+        )
+        if not is_in_doubt or (milestones and progress.step % milestones == 0):
             if self._saver.is_due_by_steps():
                 self._save("steps")
             elif ballot.attend_to_saves and self._saver.attend():

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 
 from hardy.errors import HardyError, Interrupted, Stopped
@@ -22,8 +22,10 @@ _ECHO_SECONDS = 0.3  # One Ctrl-C arrives twice when a launcher passes it on.
 class StopRequests:
     def __init__(self) -> None:
         self.first: HardyError | None = None
-        self._ctrl_c_at: float | None = None
         self.out_of_time: Callable[[], HardyError | None] = lambda: None
+        self._ctrl_c_at: float | None = None
+        self._arrivals: int | None = None
+        self._pid = os.getpid()
 
     def pending(self) -> HardyError | None:
         return self.first or self.out_of_time()
@@ -36,28 +38,57 @@ class StopRequests:
         if threading.current_thread() is not threading.main_thread():
             yield  # Python lets only the main thread handle signals.
             return
-        # nohup asks for HUP to be ignored.
-        wanted = [s for s in STOP_SIGNALS if s != signal.SIGHUP or signal.getsignal(s) != signal.SIG_IGN]
-        before = {number: signal.signal(number, self._note) for number in wanted}
-        faulthandler.register(DUMP_SIGNAL, file=2, all_threads=True)
-        try:
+        with ExitStack() as undo:
+            self._arrivals, doorbell = os.pipe()
+            for descriptor in (self._arrivals, doorbell):
+                os.set_blocking(descriptor, False)
+                undo.callback(os.close, descriptor)
+            undo.callback(setattr, self, "_arrivals", None)
+            undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(doorbell, warn_on_full_buffer=False))
+            for number in STOP_SIGNALS:
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+                    before = signal.signal(number, self._handle)
+                    undo.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
+            faulthandler.register(DUMP_SIGNAL, file=2, all_threads=True)
+            undo.callback(faulthandler.unregister, DUMP_SIGNAL)
             yield
-        finally:
-            faulthandler.unregister(DUMP_SIGNAL)
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def _note(self, number: int, _: FrameType | None) -> None:
+    def look_for_signals(self) -> None:
+        """From another thread. Python runs no handler while the main thread waits inside a collective."""
+        with suppress(OSError):
+            for number in b"" if self._arrivals is None else os.read(self._arrivals, 64):
+                if number in STOP_SIGNALS and signal.getsignal(number) == self._handle:
+                    self._note(number)
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        if os.getpid() != self._pid:  # A process that the user's code has forked must stay killable.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        self.look_for_signals()
+        if self.first is None:  # Something else has taken the wake-up descriptor.
+            self._note(number)
+        waited = time.monotonic() - (self._ctrl_c_at or time.monotonic())
+        if number == signal.SIGINT and waited > _ECHO_SECONDS and is_interactive():
+            raise KeyboardInterrupt
+
+    def _note(self, number: int) -> None:
         if number != signal.SIGINT:
             self.request(Interrupted(f"Received {signal.Signals(number).name}."))
         elif self._ctrl_c_at is None:
             self._ctrl_c_at = time.monotonic()
             self.request(Stopped("Stopped by Ctrl-C."))
             os.write(2, b"\nhardy: Saving, then stopping. Press Ctrl-C again to quit at once.\n")
-        elif time.monotonic() - self._ctrl_c_at > _ECHO_SECONDS:
-            if is_interactive():
-                raise KeyboardInterrupt
+        elif time.monotonic() - self._ctrl_c_at > _ECHO_SECONDS and not is_interactive():
             os._exit(Stopped.exit_code)
+
+
+def _forget_doorbell() -> None:
+    """A child's signals are not its parent's."""
+    if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopRequests):
+        signal.set_wakeup_fd(-1)
+
+
+os.register_at_fork(after_in_child=_forget_doorbell)
 
 
 def is_interactive() -> bool:

@@ -25,12 +25,22 @@ from hardy.text import span
 @dataclass(frozen=True)
 class Alarm:
     kind: str
-    """`lost`: a rank is gone. `hang`: one is stuck. `error`: one raised. `stuck`: raised, and the others hang."""
+    """`lost`, `silent` or `hang`: what became of a rank. `error`: one raised. `stuck`: and the others hang."""
     reason: str
     culprit: int | None = None
     ending: str = "Crashed"
     blameless: bool = False
     """Whether the batch in flight is known not to be the cause."""
+
+
+@dataclass(frozen=True)
+class Lookouts:
+    on_alarm: Callable[[Alarm], None]
+    show_life: Callable[[float], None]
+    """Tells the launcher how long this rank may now be silent."""
+    lost_node: Callable[[], Alarm | None]
+    is_stopped: Callable[[int], bool]
+    """Whether a rank is on this machine and has been sent SIGSTOP."""
 
 
 class Pace(IntEnum):
@@ -45,7 +55,8 @@ class Pace(IntEnum):
 _PACES = {"reduce": Pace.WAITING, "data": Pace.PREPARING} | dict.fromkeys(
     ("forward", "backward", "update"), Pace.STEPPING
 )
-_COMPILERS = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
+_SLOW_PHASES = ("start", "validation", "hook", "save")
+_PREPARERS = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py", "importlib._bootstrap>")
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py")
 
 
@@ -56,19 +67,18 @@ class Watchdog:
         links: list[Link],
         activity: Activity,
         limits: FaultSettings,
-        on_alarm: Callable[[Alarm], None],
-        on_tick: Callable[[float], Alarm | None],
+        lookouts: Lookouts,
         stops: StopRequests,
     ) -> None:
         self._rank, self._links, self._activity, self._limits = rank, list(links), activity, limits
-        self._on_alarm, self._on_tick, self._stops = on_alarm, on_tick, stops
+        self._lookouts, self._stops = lookouts, stops
         self._tick = min(1.0, limits.step_timeout / 8, limits.sample_timeout / 8)
         self._watched_thread = threading.get_ident()
         self._paces = dict.fromkeys(links, Pace.SLOW)
         self._silence = dict.fromkeys(links, 0.0)
         self._allowed_silence = dict.fromkeys(links, limits.stall_timeout)
-        self._moves, self._stalled = -1, 0.0
-        self._sending = threading.Lock()
+        self._moves, self._stalled, self._limit = -1, 0.0, 0.0
+        self._sending, self._beating = threading.Lock(), threading.Lock()
         self._wake, self._woken = socket.socketpair()
         self._thread = threading.Thread(target=self._watch, name="hardy-watchdog", daemon=True)
         self.alarm: Alarm | None = None
@@ -80,9 +90,11 @@ class Watchdog:
                 link.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
 
     def start(self) -> None:
+        self._activity.announce = lambda: self._beat(*self._own_pace(stalled=False))
         self._thread.start()
 
     def close(self) -> None:
+        self._activity.announce = lambda: None
         self._send_all(lambda _: {"bye": True})
         self._wake.send(b"x")
         self._thread.join()
@@ -123,7 +135,7 @@ class Watchdog:
                     alarm = self._check(min(now - last, 2 * self._tick))
                     last = now
         if self.sound(alarm):
-            self._on_alarm(alarm)
+            self._lookouts.on_alarm(alarm)
 
     def _listen(self, link: Link) -> Alarm | None:
         try:
@@ -147,25 +159,21 @@ class Watchdog:
         activity, limits = self._activity, self._limits
         moved, self._moves = activity.moves != self._moves, activity.moves
         pace, limit = self._own_pace(stalled=not moved)
-        # Slow work may hold the GIL, and so silence the heartbeats.
-        silence = min(max(limit, limits.step_timeout), limits.stall_timeout)
-        if alarm := self._on_tick(silence):
+        self._stops.look_for_signals()
+        self._beat(pace, limit)
+        if alarm := self._lookouts.lost_node():
             return alarm
-        # A rank that waits for data holds no vote, so a request to stop reaches it this way.
-        news = {"silence": silence, "stop": (ending := self._stops.pending()) and pack(ending)}
-        self._send_all(
-            lambda to: news | {"pace": max([pace, *(p for link, p in self._paces.items() if link is not to)])}
-        )
         for link in self._silence:
             self._silence[link] += elapsed
-            if self._silence[link] > self._allowed_silence[link]:
-                reason = (
-                    f"Rank {link.rank} has been silent for {span(self._silence[link])}: stopped or frozen."
+            silence, allowed = self._silence[link], self._allowed_silence[link]
+            if silence > allowed or (silence > limits.step_timeout and self._lookouts.is_stopped(link.rank)):
+                return Alarm(
+                    "silent", f"Rank {link.rank} has gone silent: it is stopped or frozen.", link.rank
                 )
-                return Alarm("hang", reason, link.rank)
         others = max(self._paces.values(), default=Pace.WAITING)
         failure = activity.failure if pace == Pace.WAITING else None
-        if moved or others > (Pace.SLOW if failure else pace):
+        was_patient, self._limit = self._limit > limit, limit  # As when a compilation has just ended.
+        if moved or was_patient or others > (Pace.SLOW if failure else pace):
             self._stalled = 0.0
             return None
         self._stalled += elapsed
@@ -173,6 +181,21 @@ class Watchdog:
             reason = f"Rank {self._rank} raised an error in a step that has collectives of its own."
             return Alarm("stuck", f"{reason}\n{failure[0]}")
         return self._hang(activity.phase, limit) if self._stalled > limit else None
+
+    def _beat(self, pace: Pace, limit: float) -> None:
+        """Slow work may hold the GIL, and so silence the heartbeats. It is announced before it begins."""
+        activity, limits = self._activity, self._limits
+        is_slow = limit > max(limits.step_timeout, limits.sample_timeout) or pace == Pace.SLOW
+        silence = (
+            max(limits.step_timeout, min(limit, limits.stall_timeout)) if is_slow else limits.step_timeout
+        )
+        # A rank that waits for data holds no vote, so a request to stop reaches it this way.
+        news = {"silence": silence, "stop": (ending := self._stops.pending()) and pack(ending)}
+        with self._beating:
+            activity.newsworthy = ("forward",) if is_slow else _SLOW_PHASES
+            self._lookouts.show_life(silence)
+            paces = self._paces.copy()
+            self._send_all(lambda to: news | {"pace": max([pace, *(paces[o] for o in paces if o is not to)])})
 
     def _own_pace(self, stalled: bool) -> tuple[Pace, float]:
         activity, limits = self._activity, self._limits
@@ -182,7 +205,7 @@ class Watchdog:
             files = [entry.f_code.co_filename for entry, _ in traceback.walk_stack(frame)]
             if any(name.endswith(_DEBUGGERS) for name in files):
                 return Pace.PREPARING, float("inf")
-            if any(name.endswith(_COMPILERS) for name in files):
+            if any(name.endswith(_PREPARERS) for name in files):
                 return Pace.PREPARING, limits.stall_timeout
         if pace == Pace.PREPARING:
             return pace, limits.sample_timeout

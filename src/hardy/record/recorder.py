@@ -41,6 +41,8 @@ class Recorder:
         if self._events is None or self._run is None:
             return
         event = {"kind": kind, "time": time.time(), "attempt": self._attempt, "step": self._progress.step}
+        if "step" not in details:
+            event |= {"epoch": self._progress.epoch, "cursor": self._progress.cursor}
         event |= {"rank": self._rank, "message": message} | details
         self._events.add({key: redact(v) if isinstance(v, str) else v for key, v in event.items()})
         if durable or self._run.is_local:

@@ -44,6 +44,11 @@ class Log:
 
 
 def read_output(returned: Any, logged: Mapping[str, Number], prefix: str) -> Output:
+    if (
+        isinstance(returned, torch.Tensor) and not logged and returned.numel() == 1
+    ):  # The usual case, quickly.
+        loss = returned.detach()
+        return Output(returned, None, {f"{prefix}/loss": loss}, {"loss": loss})
     if returned is None:
         returned = {}
     elif isinstance(returned, torch.Tensor | Real):

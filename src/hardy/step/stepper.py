@@ -50,7 +50,7 @@ class Stepper:
 
     def run(self, batch: Batch) -> Ballot:
         """Returns the last vote, with its requests."""
-        self._values = {}
+        self._values = dict(self._progress.part_metrics)
         try:
             while True:
                 ballot = self._run_part(batch, self._progress.part)
@@ -166,6 +166,7 @@ class Stepper:
     def _advance(self, batch: Batch) -> None:
         progress = self._progress
         progress.part = (progress.part + 1) % len(self._transactions)
+        progress.part_metrics = dict(self._values) if progress.part else {}
         if progress.part == 0:
             progress.step += 1
             progress.cursor += self._feed.advance
@@ -188,7 +189,7 @@ class Stepper:
 
     def _decide_to_skip(self, objection: Objection, skips: Skips) -> None:
         progress = self._progress
-        if skips.streak == 0 or self._way_back is None or self._way_back[0] != self._lasting():
+        if skips.streak == 0 or not self.is_skipping:
             self._way_back = self._lasting(), progress.step, self._hooks.mark()
         try:
             skips.weigh_skip(objection, progress.step + 1)
@@ -208,6 +209,10 @@ class Stepper:
             self._advance(batch)
         return ballot
 
+    @property
+    def is_skipping(self) -> bool:
+        return self._way_back is not None and self._way_back[0] == self._lasting()
+
     def insist_on_an_update(self) -> None:
         """A run too short for a long streak must not pass for trained when every step failed."""
         if self._progress.updates == 0 and self._skips[0].streak:
@@ -218,7 +223,7 @@ class Stepper:
 
     def _give_up(self, error: HardyError) -> NoReturn:
         """Once the bug is mended, the run goes on from before the streak, as if it had never been."""
-        if self._way_back is not None and self._way_back[0] == self._lasting():
+        if self._way_back is not None and self.is_skipping:
             with self._tools.gate:
                 self._way_back[2]()
             self._withdraw(self._way_back[1])

@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from time import perf_counter
@@ -65,10 +65,14 @@ class Transaction:
         part: int,
         tools: Tools,
         modules: Callable[[], list[nn.Module]],
-        before_update: Callable[[], None] | None,
+        hooks: Mapping[str, Callable[[], None]],
     ) -> None:
         self.update = update
-        self._part, self._tools, self._before_update, self._modules = part, tools, before_update, modules
+        self._tools, self._modules, self._before_update = tools, modules, hooks.get("on_before_update")
+        is_stock = all(
+            type(optimizer).__module__.startswith("torch.optim.") for optimizer in update.optimizers
+        )
+        self._update_may_draw = "on_after_update" in hooks or not is_stock
         self._activity, self._progress = tools.around.activity, tools.around.progress
         self._key = seeds.derive(tools.settings.seed, "step", part)
         self._usual_seconds = 0.0
@@ -221,7 +225,7 @@ class Transaction:
 
     def commit(self, trial: Trial) -> None:
         """Inside the gate."""
-        if self._before_update is None:
+        if self._before_update is None and self._update_may_draw:
             self._seed_alike()
         self.gradients.scale(trial.factor)
         trial.norm_value *= trial.factor

@@ -1,0 +1,232 @@
+"""What hardy costs while nothing goes wrong, with every protection on, against plain PyTorch.
+
+    python benchmarks/overhead.py [steps] [loading] [resume] [memory]
+
+The two sides take turns in the same processes, and each ratio is the median over the rounds.
+"""
+
+import contextlib
+import io
+import multiprocessing
+import os
+import signal
+import statistics
+import sys
+import tempfile
+import time
+
+import psutil
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+import hardy
+
+WARM_UP = 10
+
+
+class Vectors(Dataset):
+    """A dataset of the user's own kind, which hardy knows nothing about."""
+
+    def __init__(self, size, work=0):
+        self.size, self.work, self.loaded = size, work, 0
+        self.inputs, self.labels = torch.randn(4096, 64), torch.randint(10, (4096,))
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        self.loaded += 1
+        if self.work:
+            sum(range(self.work))
+        return self.inputs[index % 4096], self.labels[index % 4096]
+
+
+def mlp(*widths):
+    layers = [
+        part for pair in zip((64, *widths), widths, strict=False) for part in (nn.Linear(*pair), nn.ReLU())
+    ]
+    return nn.Sequential(*layers, nn.Linear(widths[-1], 10))
+
+
+class Timed(hardy.Trainer):
+    def __init__(self, folder, model, loader, steps):
+        super().__init__({"trainer": {"run_dir": folder, "max_steps": steps, "accelerator": "cpu"}})
+        self.make, self.loader, self.marks = (lambda: model), loader, []
+
+    def configure_model(self):
+        return self.make()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.model.parameters())
+
+    def train_dataloader(self):
+        return self.loader
+
+    def training_step(self, batch):
+        self.marks.append(time.perf_counter())
+        return F.cross_entropy(self.model(batch[0]), batch[1])
+
+
+def quietly(trainer):
+    with contextlib.redirect_stderr(io.StringIO()):
+        trainer.fit()
+    return trainer.marks
+
+
+def pace(marks):
+    """The mean, so that work done only now and then counts too."""
+    return (marks[-1] - marks[WARM_UP]) / (len(marks) - 1 - WARM_UP)
+
+
+def bare_loop(model, data, batch_size, steps):
+    sampler = DistributedSampler(data) if dist.is_initialized() else None
+    if dist.is_initialized():
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer, marks = torch.optim.AdamW(model.parameters()), []
+    for inputs, labels in DataLoader(data, batch_size, shuffle=sampler is None, sampler=sampler):
+        marks.append(time.perf_counter())
+        F.cross_entropy(model(inputs), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if len(marks) == steps:
+            return marks
+
+
+def time_steps(rank, ranks, port, folder, widths, batch_size, steps, rounds, results):
+    torch.set_num_threads(1)
+    if ranks > 1:
+        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+        os.environ.update(
+            {key: str(value) for key, value in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
+        )
+        dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=ranks)
+    torch.manual_seed(0)
+    data, pairs = Vectors(batch_size * steps * ranks), []
+    for turn in range(rounds):
+        bare = pace(bare_loop(mlp(*widths), data, batch_size, steps))
+        trainer = Timed(f"{folder}/{turn}", mlp(*widths), DataLoader(data, batch_size, shuffle=True), steps)
+        pairs.append((pace(quietly(trainer)), bare))
+    if rank == 0:
+        results.put(pairs)
+
+
+def report(name, pairs, target, show):
+    ratios = sorted(ours / theirs for ours, theirs in pairs)
+    ours, theirs = (statistics.median(side) for side in zip(*pairs, strict=True))
+    spread = f"{ratios[0]:.3f} to {ratios[-1]:.3f}"
+    print(
+        f"| {name} | {show(ours)} | {show(theirs)} | {statistics.median(ratios):.3f} ({spread}) | {target} |",
+        flush=True,
+    )
+
+
+def steps():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["hardy.trainer", "torch._dynamo"])
+    cases = [
+        ("Tiny MLP", (256,), 32, 800, 9, "at most 1.3"),
+        ("50 ms steps", (768, 768, 768), 512, 35, 9, "at most 1.03"),
+    ]
+    for name, widths, batch_size, count, rounds, target in cases:
+        for ranks in (1, 2):
+            store, results = (
+                dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False),
+                context.Queue(),
+            )
+            with tempfile.TemporaryDirectory() as folder:
+                shared = (ranks, store.port, folder, widths, batch_size, count, rounds, results)
+                processes = [
+                    context.Process(target=time_steps, args=(rank, *shared)) for rank in range(ranks)
+                ]
+                for process in processes:
+                    process.start()
+                pairs = results.get(timeout=900)
+                for process in processes:
+                    process.join()
+            report(
+                f"{name}, {ranks} rank(s): time a step",
+                pairs,
+                target,
+                lambda seconds: f"{seconds * 1e3:.2f} ms",
+            )
+
+
+class OnlyLoads(Timed):
+    def training_step(self, batch):
+        self.marks.append(time.perf_counter())
+
+
+def loading():
+    began = time.perf_counter()
+    sum(range(1_000_000))
+    data = Vectors(32 * 70, work=int(1_000 / (time.perf_counter() - began)))  # About 1 ms a sample.
+    for workers in (0, 2):
+        pairs = []
+        for _ in range(5):
+            loader = DataLoader(data, 32, shuffle=True, num_workers=workers)
+            plain = pace([time.perf_counter() for _ in loader])
+            with tempfile.TemporaryDirectory() as folder:
+                pairs.append((32 / pace(quietly(OnlyLoads(folder, mlp(8), loader, 70))), 32 / plain))
+        report(
+            f"Loading, {workers} workers: samples a second",
+            pairs,
+            "at least 0.95",
+            lambda rate: f"{rate:.0f}",
+        )
+
+
+class Leaps(Timed):
+    """Gets to the middle of the epoch in one step, which is all that a resumed run can tell."""
+
+    def on_after_update(self):
+        if self.step == 0:
+            self._view().progress.cursor += 5_000_000
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def resume():
+    def start(folder):
+        data, began = Vectors(10_000_000), time.perf_counter()
+        trainer = Leaps(folder, mlp(256), DataLoader(data, 32, shuffle=True), 2)
+        with contextlib.suppress(SystemExit):
+            quietly(trainer)
+        return trainer.marks[0] - began, data.loaded
+
+    times = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as folder:
+            (fresh, _), (resumed, loaded) = start(folder), start(folder)
+            times.append((resumed, fresh))
+    resumed, fresh = (statistics.median(side) for side in zip(*times, strict=True))
+    print(
+        f"| Resuming at sample 5,000,000 of 10,000,000: to the first step | {resumed:.3f} s, {loaded} samples loaded "
+        f"| a fresh start: {fresh:.3f} s | {resumed - fresh:+.3f} s | under 2 s, 32 samples |"
+    )
+
+
+class Weighed(Timed):
+    def training_step(self, batch):
+        if self.step % 10_000 == 9_999:
+            self.marks.append(psutil.Process().memory_info().rss / 2**20)
+        return F.cross_entropy(self.model(batch[0]), batch[1])
+
+
+def memory():
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = quietly(Weighed(folder, mlp(8), DataLoader(Vectors(20_000), 2, shuffle=True), 100_000))
+    print(
+        f"| Memory at step 100,000 | {sizes[-1]:.1f} MiB | at step 10,000: {sizes[0]:.1f} MiB "
+        f"| {sizes[-1] / sizes[0]:.3f} | flat |"
+    )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    print("| Case | hardy | Plain PyTorch | Ratio (range) | Target |\n|---|---|---|---|---|", flush=True)
+    for part in (steps, loading, resume, memory):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            part()

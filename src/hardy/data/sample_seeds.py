@@ -1,0 +1,69 @@
+"""Seeding each sample, but only the generators that the dataset draws from.
+
+Seeding all three costs more than many a sample. So a generator that has not been seen in use is only
+watched, and if it moves, the batch is loaded again with it seeded. The samples are the same either way.
+"""
+
+import random
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from hardy import seeds
+
+T = TypeVar("T")
+Seed = Callable[[int], object]
+
+_GENERATORS: dict[Seed, Callable[[], object]] = {
+    seeds.seed_torch: lambda: torch.default_generator.get_state().numpy().tobytes(),
+    seeds.seed_numpy: lambda: np.random.random(),
+    random.seed: random.random,
+}
+"""How to seed each one, and how to read something that tells where it stands."""
+
+
+class SampleSeeds:
+    def __init__(self) -> None:
+        self._used: set[Seed] | None = None
+        self._untouched = {seed: (seed(0), look())[1] for seed, look in _GENERATORS.items()}
+
+    def load(self, load_batch: Callable[[Seed | None], T]) -> T:
+        """`load_batch` must call what it is given with each sample's key, just before that sample."""
+        if self._used is None:
+            return self._load_first(load_batch)
+        watched = [seed for seed in _GENERATORS if seed not in self._used]
+        for seed in watched:
+            seed(0)
+        batch = load_batch(self._seed_used if self._used else None)
+        if moved := {seed for seed in watched if _GENERATORS[seed]() != self._untouched[seed]}:
+            self._used |= moved
+            return self.load(load_batch)
+        return batch
+
+    def _seed_used(self, key: int) -> None:
+        for seed in self._used or ():
+            seed(key)
+
+    def _load_first(self, load_batch: Callable[[Seed], T]) -> T:
+        """With everything seeded, so that the usual dataset never has a batch loaded twice."""
+        used: set[Seed] = set()
+        keys: list[int] = []
+
+        def note_last_sample() -> None:
+            for seed, look in _GENERATORS.items() if keys else ():
+                after = look()
+                seed(keys[-1])
+                if look() != after:
+                    used.add(seed)
+
+        def seed_all(key: int) -> None:
+            note_last_sample()
+            keys.append(key)
+            seeds.seed_all(key)
+
+        batch = load_batch(seed_all)
+        note_last_sample()
+        self._used = used
+        return batch
