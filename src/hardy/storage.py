@@ -2,15 +2,19 @@
 
 import io
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 from hardy.errors import UsageError
 from hardy.text import redact
 
+_BLOCK_BYTES = 16 << 20
+_DRAFT = re.compile(r"\.[0-9a-f]{12}\.tmp")
+_HOPELESS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError")
 _EXTRAS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 
 
@@ -68,7 +72,7 @@ class Folder:
     def is_link(self, name: str) -> bool:
         return os.path.islink(self._at(name))
 
-    def open(self, name: str = "") -> io.RawIOBase:
+    def open(self, name: str = "", *, read_ahead: bool = True) -> io.RawIOBase:
         return open(self._at(name), "rb", buffering=0)
 
     def read(self, name: str) -> bytes:
@@ -80,7 +84,7 @@ class Folder:
         """Write a file that appears whole when the block ends, or not at all."""
         path = self._at(name)
         self.make_parents(name)
-        draft = f"{os.path.dirname(path)}/.{uuid.uuid4().hex[:12]}.tmp"
+        draft = _draft_beside(path)
         try:
             with open(draft, "wb") as file:
                 yield file
@@ -99,19 +103,40 @@ class Folder:
         with self.create(name, sync=sync) as file:
             file.write(data)
 
-    def claim(self, name: str, data: bytes) -> bool:
-        """Create a file unless it exists. Of several who try at once, one gets True.
+    def touch(self, name: str) -> None:
+        """A file that only has to exist. It takes no block of a full disk, and leaves no draft."""
+        self.make_parents(name)
+        os.close(os.open(self._at(name), os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666))
+        _sync_folder(os.path.dirname(self._at(name)))
 
-        Exclusive creation is atomic on NFS and Lustre, where locks are not. A reader may briefly see
-        the file empty.
+    def claim(self, name: str, data: bytes) -> bool:
+        """Create a file unless it exists. Of several who try at once, each with other data, one gets True.
+
+        Making a hard link is atomic on NFS and Lustre, where locks are not, and shows the file whole.
         """
         self.make_parents(name)
+        draft = _draft_beside(self._at(name))
         try:
-            with open(self._at(name), "xb") as file:
+            with open(draft, "wb") as file:
                 file.write(data)
+            try:
+                os.link(draft, self._at(name))
+            except FileExistsError:  # NFS says this too when it has lost its own reply.
+                return self.read(name) == data
+            except OSError:  # There are no hard links here.
+                with open(self._at(name), "xb") as file:
+                    file.write(data)
         except FileExistsError:
             return False
+        finally:
+            with suppress(OSError):
+                os.unlink(draft)
         return True
+
+    def remove_drafts(self) -> None:
+        """What killed writers have left directly inside."""
+        for name in filter(_DRAFT.fullmatch, self.names() if self.is_local else ()):
+            self.remove(name)
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
@@ -126,6 +151,10 @@ class Folder:
         if not os.path.isdir(folder):
             os.makedirs(folder, exist_ok=True)
             _sync_folder(os.path.dirname(folder))
+
+
+def _draft_beside(path: str) -> str:
+    return f"{os.path.dirname(path)}/.{uuid.uuid4().hex[:12]}.tmp"
 
 
 def _sync_folder(path: str) -> None:
@@ -159,8 +188,20 @@ class RemoteFolder(Folder):
             raise UsageError(f"{redact(url)} needs a package that is not installed. {fix}") from None
         except ValueError:
             raise UsageError(f"{redact(url)} is not a path, and fsspec knows no '{scheme}://'.") from None
+        options = kind._get_kwargs_from_urls(url)
+        if hasattr(kind, "call_s3"):
+            if re.match(r"\w+://[^/:]*:[^@]*@", url):  # The client would quote it in every error.
+                raise UsageError(
+                    f"{redact(url)} has credentials in it, which S3 does not take from a URL. "
+                    "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or use a profile."
+                )
+            # The retries of s3fs and botocore multiply, and one call could outlast hardy's own deadline.
+            configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+            options["config_kwargs"] = {"retries": {"mode": "standard", "total_max_attempts": 3}} | configured
         # A cached listing never expires, and a cached instance does not survive a fork.
-        fs = kind(**kind._get_kwargs_from_urls(url), use_listings_cache=False, skip_instance_cache=True)
+        fs = kind(**options, use_listings_cache=False, skip_instance_cache=True)
+        if hasattr(kind, "call_s3"):
+            fs.retries = 2
         return cls(fs, kind._strip_protocol(url), scheme)
 
     def __str__(self) -> str:
@@ -192,9 +233,10 @@ class RemoteFolder(Folder):
     def is_link(self, name: str) -> bool:
         return False
 
-    def open(self, name: str = "") -> io.RawIOBase:
+    def open(self, name: str = "", *, read_ahead: bool = True) -> io.RawIOBase:
         with _as_os_error():
-            return cast(io.RawIOBase, self._fs.open(self._at(name), "rb"))
+            block = _BLOCK_BYTES if read_ahead else 1 << 12
+            return _RemoteReader(self._fs.open(self._at(name), "rb", block_size=block))
 
     def read(self, name: str) -> bytes:
         with _as_os_error():
@@ -221,8 +263,11 @@ class RemoteFolder(Folder):
         with _as_os_error():
             self._fs.pipe_file(self._at(name), data)
 
+    def touch(self, name: str) -> None:
+        self.write(name, b"-")  # Some stores take an empty object for a folder.
+
     def claim(self, name: str, data: bytes) -> bool:
-        """`data` must be unique to the caller: stores differ in how, and whether, they refuse."""
+        """Stores differ in how, and whether, they refuse. Reading it back settles who won."""
         if self.size(name) is None:
             self.make_parents(name)
             try:
@@ -270,6 +315,30 @@ class RemoteFolder(Folder):
                     )
 
 
+class _RemoteReader(io.RawIOBase):
+    """A store may also fail in the middle of a file."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return int(self._file.seek(offset, whence))
+
+    def readinto(self, buffer: Any) -> int:
+        with _as_os_error():
+            return int(self._file.readinto(buffer))
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
 @contextmanager
 def _as_os_error() -> Iterator[None]:
     """Each store's client has its own exceptions. Callers need to know only OSError."""
@@ -280,4 +349,5 @@ def _as_os_error() -> Iterator[None]:
     except Exception as error:
         if type(error).__module__.partition(".")[0] in ("builtins", "hardy"):
             raise
-        raise OSError(redact(f"{type(error).__name__}: {error}")) from error
+        kind = PermissionError if type(error).__name__ in _HOPELESS else OSError
+        raise kind(redact(f"{type(error).__name__}: {error}")) from error

@@ -1,7 +1,7 @@
 """The checkpoints of a run: their names, which of them count, and which may go."""
 
 import re
-from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from hardy.checkpoint import manifest
@@ -43,6 +43,8 @@ class Listing:
     """Oldest first. Whether each is intact shows only when it is read."""
     set_aside: list[Name]
     unfinished: list[Name]
+    still_marked: list[Name]
+    """Committed, by a job that ended before it had removed the marker."""
 
 
 class Catalog:
@@ -52,8 +54,8 @@ class Catalog:
     manifest, which is damage. It needs no rename, which object stores lack.
     """
 
-    def __init__(self, run: Folder) -> None:
-        self.root = run / "checkpoints"
+    def __init__(self, run: Folder, root: Folder | None = None) -> None:
+        self.run, self.root = run, root or run / "checkpoints"
 
     def folder(self, name: Name) -> Folder:
         return self.root / str(name)
@@ -69,27 +71,34 @@ class Catalog:
         present, marked, aside = named(""), named(_UNFINISHED), named(_SET_ASIDE)
         if hint and (hinted := Name.parse(hint)) and hinted not in present and self._has_manifest(hinted):
             present.add(hinted)
+        if (newest := max(present, default=None)) and self.root.size(f"{_UNFINISHED}{newest}") is not None:
+            marked.add(newest)  # A stale listing may show a folder without its marker.
         unfinished = {name for name in marked if not self._has_manifest(name)}
-        return Listing(sorted(present - unfinished - aside), sorted(present & aside), sorted(unfinished))
+        usable = present - unfinished - aside
+        return Listing(*map(sorted, (usable, present & aside, unfinished, marked - unfinished)))
 
     def _has_manifest(self, name: Name) -> bool:
         return self.folder(name).size(manifest.NAME) is not None
 
-    def begin(self, name: Name) -> None:
-        self.root.write(f"{_UNFINISHED}{name}", b"-")
+    def mark(self, name: Name) -> None:
+        self.root.touch(f"{_UNFINISHED}{name}")
+
+    def unmark(self, name: Name) -> None:
+        self.root.remove(f"{_UNFINISHED}{name}")
 
     def commit(self, name: Name, data: bytes) -> None:
         self.folder(name).write(manifest.NAME, data)
-        self.root.remove(f"{_UNFINISHED}{name}")
+        with suppress(OSError):  # With its manifest, the checkpoint counts.
+            self.unmark(name)
 
     def delete(self, name: Name) -> None:
-        if self.root.size(f"{_UNFINISHED}{name}") is None:
-            # Empty on a disk, because that may be full.
-            self.root.write(f"{_UNFINISHED}{name}", b"" if self.root.is_local else b"-")
-        if not self.root.is_link(str(name)):
+        if self.root.is_link(str(name)):  # What it leads to is not ours.
+            self.root.remove(str(name))
+        else:
+            self.mark(name)
             self.folder(name).remove(manifest.NAME)
-        self.folder(name).remove_all()
-        self.root.remove(f"{_UNFINISHED}{name}")
+            self.folder(name).remove_all()
+        self.unmark(name)
 
     def set_aside(self, name: Name, why: str) -> None:
         self.root.write(f"{_SET_ASIDE}{name}", f"{why}\n".encode(errors="replace"))
@@ -98,45 +107,65 @@ class Catalog:
         return self.root.read(f"{_SET_ASIDE}{name}").decode(errors="replace").strip()
 
 
-def surplus(names: Sequence[Name], keep: int, run_id: str) -> list[Name]:
-    """What retention lets go. One that was copied in from another run is never among them."""
-    own = sorted(name for name in names if name.run_id == run_id)
-    last_of_step = list({name.step: name for name in own}.values())
-    kept = {*last_of_step[-keep:], *[name for name in own if name.is_best][-1:]}
-    kept |= set({name.step: name for name in own if name.is_milestone}.values())
-    return [name for name in own if name not in kept]
+def find(location: str) -> Folder | Catalog:
+    """The one checkpoint that a folder or a file in it stands for, or else the run."""
+    folder = open_folder(location)
+    if folder.size() is not None:
+        if not _is_checkpoint(folder.parent):
+            raise UsageError(
+                f"{folder} is a file outside any hardy checkpoint. Expected a run folder, a checkpoint's "
+                "folder or a file in one. For plain weights, use trainer.init_from."
+            )
+        return folder.parent
+    if _is_checkpoint(folder):
+        return folder
+    is_inner = folder.name == "checkpoints" and not (folder / "checkpoints").names()
+    return Catalog(folder.parent) if is_inner else Catalog(folder, _steps_in(folder))
+
+
+def _steps_in(folder: Folder) -> Folder | None:
+    """Where `checkpoints` is a link to a larger disk, following it leads to a folder of any name."""
+    names = folder.names()
+    return folder if "checkpoints" not in names and any(map(Name.parse, names)) else None
+
+
+def _is_checkpoint(folder: Folder) -> bool:
+    if Name.parse(folder.name):
+        return bool(folder.names())
+    # Other tools, and datasets, also leave files called manifest.json.
+    return folder.size(manifest.NAME) is not None and "checkpoints" not in folder.names()
 
 
 def locate(location: str, which: str | int = "latest") -> list[Folder]:
     """What a run folder, a checkpoint folder or a file in one stands for, the preferred checkpoint first."""
-    folder = open_folder(location)
-    if folder.size() is not None:
-        if folder.parent.size(manifest.NAME) is None and not Name.parse(folder.parent.name):
-            raise UsageError(
-                f"{folder} is a file outside any hardy checkpoint. For plain weights, use trainer.init_from."
-            )
-        folder = folder.parent
-    if folder.size(manifest.NAME) is not None or (Name.parse(folder.name) and folder.names()):
-        return [folder]
-    catalog = Catalog(folder.parent if folder.name == "checkpoints" else folder)
-    names = catalog.list().usable[::-1]
-    if not names:
-        inside = folder.names()
-        there = f"It holds: {some(inside)}." if inside else f"It is missing or empty; {_beside(folder)}"
-        raise UsageError(
-            f"{folder} has no checkpoint. Expected a run folder with checkpoints/step-*, one such folder, "
-            f"or a file in it. {there}"
-        )
-    chosen = [name for name in names if which in ("latest", name.step) or (which == "best" and name.is_best)]
-    if not chosen:
+    found = find(location)
+    if isinstance(found, Folder):
+        if which != "latest" and not ((name := Name.parse(found.name)) and _is_meant(name, which)):
+            raise UsageError(f"{found} is one checkpoint. To choose '{which}', name the run folder.")
+        return [found]
+    if not (names := found.list().usable[::-1]):
+        raise no_checkpoint(found.run)
+    if not (chosen := [name for name in names if _is_meant(name, which)]):
         steps = some(sorted({name.step for name in names}), 20)
         wanted = (
             "best checkpoint (trainer.checkpoint.monitor picks one)" if which == "best" else f"step {which}"
         )
-        raise UsageError(f"{folder} has no {wanted}. Its checkpoints are of steps {steps}.")
-    return [catalog.folder(name) for name in chosen if which != "best" or name.step == chosen[0].step]
+        raise UsageError(f"{found.run} has no {wanted}. Its checkpoints are of steps {steps}.")
+    return [found.folder(name) for name in chosen if which != "best" or name.step == chosen[0].step]
 
 
-def _beside(folder: Folder) -> str:
-    names = folder.parent.names()
-    return f"beside it are: {some(names)}." if names else "so is the folder above it."
+def _is_meant(name: Name, which: str | int) -> bool:
+    return which in ("latest", name.step) or (which == "best" and name.is_best)
+
+
+def no_checkpoint(folder: Folder) -> UsageError:
+    if inside := folder.names():
+        there = f"It holds: {some(inside)}."
+    elif beside := folder.parent.names():
+        there = f"It is missing or empty; beside it are: {some(beside)}."
+    else:
+        there = "It is missing or empty, and so is the folder above it."
+    return UsageError(
+        f"{folder} has no checkpoint. Expected a run folder with checkpoints/step-*, one such folder, "
+        f"or a file in it. {there}"
+    )

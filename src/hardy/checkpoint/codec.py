@@ -4,7 +4,7 @@ import base64
 import math
 import pathlib
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from hardy.checkpoint.manifest import Damaged
+from hardy.checkpoint.manifest import tensor_keys as tensor_keys
 from hardy.errors import UsageError
 
 DTYPES = {
@@ -27,7 +28,8 @@ _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
-_SPARSE = {str(layout): layout for layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)}
+_BY_ROW, _BY_COLUMN = (torch.sparse_csr, torch.sparse_bsr), (torch.sparse_csc, torch.sparse_bsc)
+_SPARSE = {str(layout): layout for layout in (torch.sparse_coo, *_BY_ROW, *_BY_COLUMN)}
 
 
 class Encoder:
@@ -73,6 +75,8 @@ class Encoder:
             isinstance(value, np.ndarray | np.generic)
             and value.dtype.kind in "biufc"
             and value.dtype.isnative
+            and value.dtype.char not in "gG"  # torch has no long double.
+            and not isinstance(value, np.ma.MaskedArray)
         ):
             tensor = self._encode_tensor(torch.from_numpy(np.array(value)), path)
             return {"$": "array" if isinstance(value, np.ndarray) else "scalar", "is": tensor}
@@ -94,11 +98,10 @@ class Encoder:
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             raise _unsavable(path, f"it is a {type(tensor).__name__}, not a plain tensor")
         tensor = tensor.detach()
-        if str(tensor.layout) in _SPARSE:
-            coo = tensor.to_sparse_coo()
-            parts = self._encode([coo._indices(), coo._values()], path)
-            form = {"shape": list(coo.shape), "coalesced": coo.is_coalesced(), "layout": str(tensor.layout)}
-            return {"$": "sparse", "is": parts, **form}
+        if tensor.layout is not torch.strided and str(tensor.layout) in _SPARSE:
+            is_coalesced = not tensor.is_sparse or tensor.is_coalesced()
+            form = {"shape": list(tensor.shape), "coalesced": is_coalesced, "layout": str(tensor.layout)}
+            return {"$": "sparse", "is": self._encode(_sparse_parts(tensor), path), **form}
         if tensor.is_complex():
             return {
                 "$": "complex tensor",
@@ -129,22 +132,20 @@ class Encoder:
         return {"$": "tensor", "is": key}
 
 
+def _sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    if tensor.layout in _BY_ROW:
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in _BY_COLUMN:
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor._indices(), tensor._values()]
+
+
 def _unsavable(path: str, why: str) -> UsageError:
     return UsageError(
         f"'{path}' cannot be saved: {why}. A checkpoint holds tensors, numpy arrays, numbers, text and the "
         "standard containers of those. Store it in such a form, or give it state_dict and load_state_dict "
         "as an attribute of its own."
     )
-
-
-def tensor_keys(tree: Any) -> Iterator[str]:
-    stack = [tree]
-    while stack:
-        node = stack.pop()
-        if isinstance(node, dict) and node.get("$") == "tensor":
-            yield str(node.get("is"))
-        elif isinstance(node, dict | list):
-            stack += node.values() if isinstance(node, dict) else node
 
 
 def decode(tree: Any, tensors: Callable[[str], torch.Tensor]) -> Any:
@@ -162,38 +163,56 @@ def _decode(node: Any, tensors: Callable[[str], torch.Tensor]) -> Any:
     if "$" not in node:
         return {key: _decode(item, tensors) for key, item in node.items()}
     tag, inner = node["$"], _decode(node["is"], tensors)
-    if tag in _SEQUENCES or tag in _MAPPINGS:
-        return _SEQUENCES[tag](inner) if tag in _SEQUENCES else _MAPPINGS[tag](dict(inner))
-    builders: dict[str, Callable[[Any], Any]] = {
-        "tensor": tensors,
-        "deque": lambda items: deque(items, node["most"]),
-        "defaultdict": lambda pairs: defaultdict(_FACTORIES[node["of"]], pairs),
-        "sparse": lambda parts: _sparse(node, *parts),
-    }
-    return (builders.get(tag) or _SIMPLE[tag])(inner)
+    if tag in _FROM_TENSOR:
+        return _FROM_TENSOR[tag](_checked(inner, torch.Tensor))
+    if tag == "tensor" or tag in _FROM_TEXT:
+        return _FROM_TEXT.get(tag, tensors)(_checked(inner, str))
+    items = _checked(inner, list)
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](items)
+    if tag == "deque":
+        return deque(items, node["most"])
+    if tag == "sparse":
+        return _sparse(node, [_checked(part, torch.Tensor) for part in items])
+    mapping = dict(_checked(pair, list) for pair in items)
+    return defaultdict(_FACTORIES[node["of"]], mapping) if tag == "defaultdict" else _MAPPINGS[tag](mapping)
 
 
-def _sparse(node: dict[str, Any], indices: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    coo = torch.sparse_coo_tensor(
-        indices, values, node["shape"], is_coalesced=node["coalesced"], check_invariants=True
+def _checked(value: Any, kind: type) -> Any:
+    """An empty tensor can have 2 ** 60 rows, so nothing may iterate over whatever it is given."""
+    if not isinstance(value, kind):
+        raise TypeError(f"expected a {kind.__name__}, not a {type(value).__name__}")
+    return value
+
+
+def _sparse(node: dict[str, Any], parts: list[torch.Tensor]) -> torch.Tensor:
+    layout, shape = _SPARSE[node["layout"]], _checked(node["shape"], list)
+    if layout is torch.sparse_coo:
+        indices, values = parts
+        return torch.sparse_coo_tensor(
+            indices, values, shape, is_coalesced=node["coalesced"], check_invariants=True
+        )
+    compressed, plain, values = parts
+    return torch.sparse_compressed_tensor(
+        compressed, plain, values, shape, layout=layout, check_invariants=True
     )
-    if (layout := _SPARSE[node["layout"]]) is torch.sparse_coo:
-        return coo
-    if max(coo.shape) > 1 << 27:  # A compressed layout takes memory for every row, even an empty one.
-        raise ValueError("a sparse tensor is too large")
-    return coo.to_sparse(layout=layout)
 
 
-_SIMPLE: dict[str, Callable[[Any], Any]] = {
+def _complex(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_complex(tensor if tensor.stride(-1) == 1 else tensor.contiguous())
+
+
+_ALL_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "float": float,
     "complex": complex,
     "bytes": base64.b64decode,
     "path": pathlib.Path,
     "device": torch.device,
-    "dtype": {
-        str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)
-    }.__getitem__,
+    "dtype": _ALL_DTYPES.__getitem__,
+}
+_FROM_TENSOR: dict[str, Callable[[torch.Tensor], Any]] = {
     "array": lambda tensor: tensor.cpu().numpy(),
     "scalar": lambda tensor: tensor.cpu().numpy()[()],
-    "complex tensor": torch.view_as_complex,
+    "complex tensor": _complex,
 }

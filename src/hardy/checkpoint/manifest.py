@@ -3,6 +3,9 @@
 import json
 import math
 import re
+import secrets
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +31,10 @@ _FILE_NAME = re.compile(r"[\w-][\w.-]{0,200}\.safetensors", re.ASCII)
 
 class Damaged(Failed):
     """The checkpoint is not what was written."""
+
+
+class TooNew(Failed):
+    """The checkpoint is intact, and in a format that came after this hardy."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +111,7 @@ def parse(data: bytes, where: str) -> Manifest:
             fields["format"] == "hardy" and _is_count(fields["version"]) and fields["version"], "its format"
         )
         if fields["version"] > VERSION:
-            raise Failed(
+            raise TooNew(
                 f"{where} has format version {fields['version']}, and this hardy reads up to {VERSION}. Upgrade hardy."
             )
         manifest = Manifest(
@@ -119,6 +126,17 @@ def parse(data: bytes, where: str) -> Manifest:
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise Damaged(f"{NAME} is malformed ({type(error).__name__}: {str(error)[:200]})") from None
     return manifest
+
+
+def tensor_keys(tree: Any) -> Iterator[str]:
+    """The tensors that a part of the state refers to."""
+    stack = [tree]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, dict) and node.get("$") == "tensor":
+            yield node.get("is", "")
+        elif isinstance(node, dict | list):
+            stack += node.values() if isinstance(node, dict) else node
 
 
 def _entry(slices: list[dict[str, Any]], **fields: Any) -> Entry:
@@ -139,10 +157,31 @@ def _expect(holds: object, what: str) -> None:
         raise ValueError(f"{what} is not valid")
 
 
+def _is_tiled(entry: Entry) -> bool:
+    """Whether the slices cover each element once, so that a load leaves no memory unwritten.
+
+    Comparing all pairs could take for ever. Instead the axes are stretched at random, and the volumes must
+    still add up. A false yes is less likely than 2 ** -59.
+    """
+    if sum(math.prod(part.shape) for part in entry.slices) != math.prod(entry.shape):
+        return False
+    if len(entry.slices) < 2 or not entry.shape:
+        return True
+    axes = [defaultdict[int, int](lambda: secrets.randbits(65)) for _ in entry.shape]
+
+    def weigh(offset: list[int], shape: list[int]) -> int:
+        return math.prod(at[a + n] - at[a] for at, a, n in zip(axes, offset, shape, strict=True))
+
+    whole = weigh([0] * len(entry.shape), entry.shape)
+    return sum(weigh(part.offset, part.shape) for part in entry.slices) == whole
+
+
 def _check(manifest: Manifest) -> None:
     """The slices must tile the files exactly, so that a load allocates no more than the files hold."""
     _expect(_is_count(manifest.step) and type(manifest.ranks) is list, "the step or the list of ranks")
     _expect(type(manifest.about) is dict and type(manifest.state) is dict, "the state")
+    for key in tensor_keys([manifest.state, manifest.ranks]):
+        _expect(key in manifest.tensors, f"the reference to {key!r}")
     spans: dict[str, list[tuple[int, int]]] = {name: [] for name in manifest.files}
     for key, entry in manifest.tensors.items():
         _expect(entry.dtype in ITEM_BYTES and _is_shape(entry.shape) and type(entry.device) is str, key)
@@ -154,7 +193,7 @@ def _check(manifest: Manifest) -> None:
                 key,
             )
             spans[part.file].append((part.start, entry.bytes_of(part)))
-        _expect(sum(math.prod(part.shape) for part in entry.slices) == math.prod(entry.shape), key)
+        _expect(_is_tiled(entry), key)
     for name, file in manifest.files.items():
         _expect(_FILE_NAME.fullmatch(name) and _is_count(file.size), f"the file {name!r}")
         _expect(_is_count(end := file.header_size) and end <= MOST_BYTES, name)

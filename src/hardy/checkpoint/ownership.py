@@ -4,10 +4,11 @@ An attempt owns the run by creating the next numbered file, which only one can d
 as soon as a higher number exists.
 """
 
+import hashlib
 import json
 import os
-import secrets
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,9 +80,15 @@ def wait_for_vacancy(run: Folder, me: dict[str, Any]) -> int:
 
 def claim(run: Folder, last: int, me: dict[str, Any]) -> Ownership:
     earlier = (read_json(run, f"attempts/{number:06}.json").get("run_id") for number in range(last, 0, -1))
-    run_id = next(filter(None, earlier), None) or secrets.token_hex(3)
+    # Not random, so that a claim whose reply was lost recognises itself on the next try.
+    run_id = (
+        next(filter(None, earlier), None) or hashlib.sha256(ascii((run.path, me)).encode()).hexdigest()[:6]
+    )
     if not run.claim(f"attempts/{last + 1:06}.json", json.dumps(me | {"run_id": run_id}).encode()):
         raise _refusal(run, last + 1)
+    with suppress(OSError):
+        for folder in (run, run / "checkpoints"):
+            folder.remove_drafts()
     return Ownership(run, last + 1, run_id)
 
 

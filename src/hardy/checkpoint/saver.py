@@ -1,19 +1,20 @@
-"""When and how a run saves: one checkpoint in flight, written in the background."""
+"""How a run saves: one checkpoint in flight, written in the background."""
 
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
 import torch
 
 from hardy.attributes import Before
-from hardy.checkpoint.catalog import Catalog, Name, surplus
-from hardy.checkpoint.interval import SHORTEST, best_interval
+from hardy.checkpoint.catalog import Catalog, Name
+from hardy.checkpoint.interval import Timetable
 from hardy.checkpoint.ownership import Ownership, Replaced
 from hardy.checkpoint.replicas import Divergence, find_divergence
+from hardy.checkpoint.retention import Retention
 from hardy.checkpoint.snapshot import DirectFetcher, Snapshot
 from hardy.checkpoint.state import Captured, RunState
 from hardy.checkpoint.tensor_files import describe, in_file_order
@@ -25,7 +26,7 @@ from hardy.process.peers import Halt, Peers
 from hardy.process.world import World
 from hardy.progress import Progress
 from hardy.record.recorder import Recorder
-from hardy.text import some, span
+from hardy.text import some
 
 _MOST_FAILURES_IN_A_ROW = 3
 
@@ -68,79 +69,64 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._result: Outcome | BaseException | None = None
         self._failures = 0
-        self._began = self._last_began = time.monotonic()
+        self._timetable = Timetable(settings.checkpoint, office.earlier_uptime, office.earlier_failures)
+        # When the loss spikes, the newest ones may be from after it began.
+        keep = max(settings.checkpoint.keep, 3 if settings.faults.spike_factor else 1)
+        self._retention = Retention(self._catalog, office.ownership, keep, self._warn_of_pruning)
+        self._may_have_leftovers = True
+        self._was_direct = False
+        self._committing, self._committed_serial = threading.Lock(), 0
         self.saved_position: object = None
         self._begun_position: object = None
         self.seconds = 0.0
         """How long the slowest recent save took, from start to durable."""
-        every, by_steps = settings.checkpoint.every, settings.checkpoint.every_steps
-        self._is_automatic = every == "auto" and by_steps is None
-        self._interval = SHORTEST if self._is_automatic else float("inf") if every == "auto" else every
-        self._announced_interval = float("inf")
         self.divergence: Divergence | None = None
         """Set by a save that found the ranks to differ. They should load what it wrote."""
 
     def is_due_by_steps(self) -> bool:
-        settings, step = self._settings.checkpoint, self._progress.step
-        is_due = bool(settings.every_steps and step % settings.every_steps == 0) or self._is_milestone()
-        return is_due and self._progress.part == 0
+        return self._progress.part == 0 and self._timetable.is_due_at(self._progress.step)
 
     def needs_attention(self) -> bool:
         """Rank 0's clock and its knowledge of the writer decide. The vote tells the others."""
         if self._world.rank or (self._thread is not None and self._thread.is_alive()):
             return False
-        return self._result not in (None, _SAVED) or time.monotonic() - self._last_began >= self._interval
+        return self._result not in (None, _SAVED) or self._timetable.is_time()
 
     def attend(self) -> bool:
         """Act on the last save, and say whether the next is due."""
         self.finish()
-        return self._world.peers.broadcast("due", time.monotonic() - self._last_began >= self._interval)
-
-    def _is_milestone(self) -> bool:
-        every, progress = self._settings.checkpoint.milestone_steps, self._progress
-        return bool(every and progress.step and progress.step % every == 0 and progress.part == 0)
+        return self._world.peers.broadcast("due", self._timetable.is_time())
 
     def _next_name(self) -> Name:
         progress, ownership = self._progress, self._office.ownership
-        is_best = progress.best_step == progress.step and progress.part == 0
+        is_best = progress.part == 0 and progress.best_step == progress.step
+        is_milestone = progress.part == 0 and self._timetable.is_milestone(progress.step)
         return Name(
-            progress.step,
-            ownership.attempt,
-            next(self._serials),
-            ownership.run_id,
-            is_best,
-            self._is_milestone(),
+            progress.step, ownership.attempt, next(self._serials), ownership.run_id, is_best, is_milestone
         )
 
     def save(self, why: str) -> None:
         """Returns once the state is copied. Does nothing if this state is saved, or being saved."""
         if self._progress.position == self._begun_position:
-            self._last_began = time.monotonic()
+            self._timetable.restart_clock()
             return
         self.finish()
-        self._last_began = began = time.monotonic()
-        name, position = self._next_name(), self._progress.position
+        self._timetable.restart_clock()
+        began, name, position = time.monotonic(), self._next_name(), self._progress.position
         captured, mine, holds_tree = self._divide()
-        fits = all(self._world.peers.gather("room", self.snapshot.make_room(mine)))
-        if fits:
+        order = self._order(name, captured, mine, holds_tree)
+        if fits := all(self._world.peers.gather("room", self.snapshot.make_room(mine))):
             self.snapshot.take(mine, captured.stable)
+            order = replace(order, fetch=self.snapshot.fetch, memory=self.snapshot.memory())
         else:
-            self._recorder.announce(
-                "notice", "A copy of the state does not fit in memory, so training waits for each save."
-            )
-            if self._world.device.type == "cuda":
-                torch.cuda.synchronize(self._world.device)
-        fetch = self.snapshot.fetch if fits else lambda key: self._direct(mine[key])
-        order = self._order(name, captured, mine, fetch, holds_tree)
+            self._prepare_direct_save()
         self._begun_position, pause = position, time.monotonic() - began
 
         def write() -> None:
             try:
                 if fits:
                     self.snapshot.complete()
-                self._result = self._write(
-                    order, self._world.save_peers, why, position, began, pause if fits else None
-                )
+                self._result = self._write_and_prune(order, why, position, began, pause if fits else None)
             except BaseException as error:
                 self._result = error
 
@@ -150,6 +136,15 @@ class Saver:
         is_kept = (name.is_best or name.is_milestone) and self._world.size > 1
         if not fits or is_kept or self.divergence:
             self.finish()
+
+    def _prepare_direct_save(self) -> None:
+        self.snapshot.close()
+        if not self._was_direct:
+            message = "A copy of the state does not fit in memory, so training waits for each save."
+            self._recorder.announce("notice", message)
+        self._was_direct = True
+        if self._world.device.type == "cuda":
+            torch.cuda.synchronize(self._world.device)
 
     def _divide(self) -> tuple[Captured, dict[str, torch.Tensor], bool]:
         """The state, the tensors that this rank writes, and whether its tree is the one that counts."""
@@ -168,7 +163,7 @@ class Saver:
             key: t for key, t in captured.shared_tensors.items() if owners[key] == world.rank
         } | captured.own_tensors
         holds_tree = world.rank == (divergence.trusted_rank if divergence else 0)
-        return captured, {key: mine[key] for key in in_file_order(mine)}, holds_tree
+        return captured, in_file_order(mine), holds_tree
 
     def _report(self, divergence: Divergence) -> None:
         self._recorder.announce(
@@ -182,45 +177,64 @@ class Saver:
         )
 
     def _order(
-        self, name: Name, captured: Captured, mine: Mapping[str, torch.Tensor], fetch: Any, holds_tree: bool
+        self, name: Name, captured: Captured, mine: Mapping[str, torch.Tensor], holds_tree: bool
     ) -> Order:
+        """To write the live tensors."""
         entries = {key: describe(tensor) for key, tensor in mine.items()}
         shared = captured.shared if holds_tree else None
-        return Order(name, self._about, shared, captured.own, entries, fetch, captured.weights)
+        return Order(
+            name,
+            self._about,
+            shared,
+            captured.own,
+            entries,
+            lambda key: self._direct(mine[key]),
+            captured.weights,
+        )
+
+    def _write_and_prune(
+        self, order: Order, why: str, position: object, began: float, pause: float | None
+    ) -> Outcome:
+        is_first = self._world.rank == 0
+        if is_first and self._may_have_leftovers:  # They may hold the space that this save needs.
+            self._retention.sweep(order.name.serial)
+        outcome = self._write(order, self._world.save_peers, why, position, began, pause)
+        self._may_have_leftovers = outcome is not _SAVED
+        if is_first and outcome is _SAVED:
+            self._retention.prune(order.name.step, order.name)
+        return outcome
 
     def _write(
         self, order: Order, peers: Peers, why: str, position: object, began: float, pause: float | None
     ) -> Outcome:
+        """Without `pause`, training stands still throughout."""
         self._recorder.flush()  # A resumed run does not redo these steps, so it would never log them.
-        outcome = Writer(
-            self._catalog, self._office.ownership, peers, self._settings.faults.outage_timeout
-        ).write(order)
+        writer = Writer(self._catalog, self._office.ownership, peers, self._settings.faults.outage_timeout)
+        name, outcome = order.name, writer.write(order)
+        if outcome.kind != "saved":
+            if peers.rank == 0 and outcome.kind in ("outage", "refused"):
+                message = f"Could not save step {name.step}: {outcome.detail}. The earlier checkpoints stand."
+                cause = outcome.detail.partition(":")[0]
+                self._recorder.tell("checkpoint_failed", message, step=name.step, cause=cause)
+            return outcome
         seconds = time.monotonic() - began
-        if outcome.kind == "saved":
-            self.saved_position, self.seconds = position, max(seconds, 0.5 * self.seconds)
-        if peers.rank == 0 and outcome.kind == "saved":
-            pause = seconds if pause is None else pause
-            details: dict[str, Any] = {
-                "name": str(order.name),
-                "why": why,
-                "bytes": outcome.size,
-                "pause": pause,
-                "seconds": seconds,
-            }
-            self._recorder.note("checkpoint", f"Saved {order.name}.", step=order.name.step, **details)
-            self._office.on_commit(order.name)
-            if why == "time":
-                self._choose_interval(pause, seconds - pause)
-            if why != "rescue":
-                self.prune()
-        elif peers.rank == 0 and outcome.kind in ("outage", "refused"):
-            message = (
-                f"Could not save step {order.name.step}: {outcome.detail}. The earlier checkpoints stand."
-            )
-            self._recorder.tell(
-                "checkpoint_failed", message, step=order.name.step, cause=outcome.detail.partition(":")[0]
-            )
-        return _SAVED if outcome.kind == "saved" else outcome
+        self.seconds = max(seconds, 0.5 * self.seconds)
+        with self._committing:  # A rescue can overtake the save in flight.
+            if name.serial > self._committed_serial:
+                self.saved_position, self._committed_serial = position, name.serial
+                if peers.rank == 0:
+                    self._office.on_commit(name)
+        if peers.rank == 0:
+            pause = seconds if pause is None else min(seconds, pause + self.snapshot.later_wait)
+            self._record(name, why, outcome.size, pause, seconds)
+        return _SAVED
+
+    def _record(self, name: Name, why: str, size: int, pause: float, seconds: float) -> None:
+        details: dict[str, Any] = {"why": why, "bytes": size, "pause": pause, "seconds": seconds}
+        self._recorder.note("checkpoint", f"Saved {name}.", step=name.step, name=str(name), **details)
+        # The save at the start is no guide: the optimizers have no state yet.
+        if why in ("time", "best", "steps") and (news := self._timetable.adapt(pause, seconds - pause)):
+            self._recorder.tell("interval", news, seconds=self._timetable.interval)
 
     def finish(self, *, must_succeed: bool = False) -> None:
         """Wait for the save in flight, and act on how it went. All ranks call this together."""
@@ -267,43 +281,17 @@ class Saver:
         """Save alone, with no collective, while the gate is frozen. Returns whether this state is saved."""
         if self._progress.position != self.saved_position:
             began, captured = time.monotonic(), self._state.capture(before)
-            everything = captured.shared_tensors | captured.own_tensors
-            mine = {key: everything[key] for key in in_file_order(everything)}
-            order = self._order(self._next_name(), captured, mine, lambda key: self._direct(mine[key]), True)
+            everything = in_file_order(captured.shared_tensors | captured.own_tensors)
+            order = self._order(self._next_name(), captured, everything, holds_tree=True)
             self._write(order, Peers(), "rescue", self._progress.position, began, None)
         return self._progress.position == self.saved_position
 
-    def _choose_interval(self, pause: float, writing: float) -> None:
-        if self._is_automatic:
-            uptime, failures = (
-                self._office.earlier_uptime + time.monotonic() - self._began,
-                self._office.earlier_failures,
-            )
-            self._interval = best_interval(pause, writing, uptime, failures)
-            if not 1 / 1.5 < self._interval / self._announced_interval < 1.5:
-                self._announced_interval = self._interval
-                message = (
-                    f"Saving every {span(self._interval)}: a save pauses training for {span(pause)} and is durable "
-                    f"{span(writing)} later, and {failures} attempt(s) have crashed in {span(uptime)}."
-                )
-                self._recorder.tell("interval", message, seconds=self._interval)
-
     def prune(self) -> None:
-        """On rank 0, after a commit or a load has shown that the newest checkpoint is good."""
-        ownership, keep = self._office.ownership, self._settings.checkpoint.keep
-        if self._settings.faults.spike_factor:  # The newest ones may be from after the spike began.
-            keep = max(keep, 3)
-        try:
-            listing = self._catalog.list()
-        except OSError as error:
-            self._recorder.tell("prune_failed", f"Could not list the old checkpoints: {error}", cause="prune")
-            return
-        for name in listing.unfinished + surplus(listing.usable, keep, ownership.run_id):
-            try:
-                if not ownership.is_replaced():
-                    self._catalog.delete(name)
-            except OSError as error:
-                self._recorder.tell("prune_failed", f"Could not remove {name}: {error}", cause="prune")
+        """On rank 0, after a load has shown that the checkpoint of this step is good."""
+        self._retention.prune(self._progress.step)
+
+    def _warn_of_pruning(self, message: str) -> None:
+        self._recorder.tell("prune_failed", message, cause="prune")
 
     def close(self) -> None:
         if self._thread is not None:

@@ -2,52 +2,42 @@
 
 import mmap
 import threading
-from collections.abc import Collection, Mapping
-from contextlib import nullcontext, suppress
-from pathlib import Path
+import time
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
-import psutil
 import torch
 
-from hardy.checkpoint.tensor_files import memory_order
+from hardy.checkpoint.memory import free_memory
+from hardy.checkpoint.tensor_files import as_bytes, memory_order, raw_bytes
 
 _STAGING_BYTES = 32 << 20
+_BATCH_BYTES = 8 << 20
 _HEADROOM = 1.25
+_CPU = torch.device("cpu")
 
-
-def free_memory() -> int:
-    """The least of what the machine has free and what any cgroup above this process still allows."""
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            names = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
-            if controllers in ("", "memory"):
-                own = Path("/sys/fs/cgroup", controllers, path.lstrip("/"))
-                for group in (own, *own.parents):
-                    with suppress(OSError, ValueError, KeyError):
-                        # Not the group's whole usage, which counts page cache that the kernel gives back.
-                        used = dict(row.split() for row in (group / "memory.stat").read_text().splitlines())
-                        free = min(free, int((group / names[0]).read_text()) - int(used[names[1]]))
-    return free
+Pair = tuple[torch.Tensor, torch.Tensor]
+"""A target and its source."""
 
 
 class Snapshot:
     """One arena, laid out as the file will be, and reused by every save."""
 
     def __init__(self, device: torch.device, ranks_here: int) -> None:
-        self._device, self._ranks_here = device, ranks_here
+        self._ranks_here = ranks_here
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._arena = torch.empty(0, dtype=torch.uint8)
+        self._arena = torch.empty(0, dtype=torch.uint8, device=_CPU)
         self._is_pinned = False
         self._views: dict[str, torch.Tensor] = {}
         self._layout: list[tuple[str, torch.dtype, torch.Size]] = []
-        self._deferred: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._copied = threading.Event()
-        self._copied.set()
-        self._on_device: torch.cuda.Event | None = None
+        self._size = 0
+        self._on_host = _HostCopy([])
+        self._on_device: _DeviceCopy | None = None
         self._is_awaited = True
-        self._sources: Mapping[str, torch.Tensor] = {}
+        self.later_wait = 0.0
+        """The seconds that training has waited for the last copy, since `take` returned."""
 
     def make_room(self, tensors: Mapping[str, torch.Tensor]) -> bool:
         """Returns False if a copy does not fit in memory."""
@@ -60,15 +50,13 @@ class Snapshot:
             if size * _HEADROOM * self._ranks_here > free_memory():
                 return False
             try:
-                self._allocate(size)
+                self._allocate(size + size // 128)  # A state that grows a little still fits.
             except OSError:
                 return False
-        self._layout, self._views, start = layout, {}, 0
+        self._layout, self._views, self._size = layout, {}, 0
         for key, tensor in tensors.items():
-            self._views[key] = (
-                self._arena[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            )
-            start += tensor.nbytes
+            start, self._size = self._size, self._size + tensor.nbytes
+            self._views[key] = self._arena[start : self._size].view(tensor.dtype).view(tensor.shape)
         return True
 
     def _allocate(self, size: int) -> None:
@@ -80,76 +68,154 @@ class Snapshot:
         self._arena = torch.frombuffer(memory, dtype=torch.uint8)
         if self._stream is not None:  # torch's pinned allocator would round the size up to a power of two.
             self._is_pinned = int(torch.cuda.cudart().cudaHostRegister(self._arena.data_ptr(), size, 0)) == 0
+            if not self._is_pinned:  # CUDA reports that failure again after the next kernel, once.
+                with suppress(RuntimeError):
+                    torch.ones(1, device=self._stream.device)
 
     def close(self) -> None:
         if self._is_pinned:
             torch.cuda.cudart().cudaHostUnregister(self._arena.data_ptr())
-        self._arena, self._views, self._layout = torch.empty(0, dtype=torch.uint8), {}, []
-        self._is_pinned = False
+        self._arena = torch.empty(0, dtype=torch.uint8, device=_CPU)
+        self._views, self._layout, self._size, self._is_pinned = {}, [], 0, False
 
     def take(self, tensors: Mapping[str, torch.Tensor], stable: Collection[str]) -> None:
         """Tensors in `stable` change only inside the gate, so their copy may overlap the next step."""
-        pairs = [(self._views[key], tensor, key in stable) for key, tensor in tensors.items()]
-        self._sources = tensors  # Their memory must not be reused while a copy is queued.
-        self._deferred = [(view, tensor) for view, tensor, later in pairs if later and tensor.is_cpu]
-        self._copied.clear()
-        self._is_awaited = False
-        for view, tensor, later in pairs:
-            if tensor.is_cpu and not later:
-                view.copy_(tensor)
+        now: list[Pair] = []
+        later: list[Pair] = []
+        queued: list[Pair] = []
+        queued_later: list[Pair] = []
+        for key, tensor in tensors.items():
+            if tensor.is_cpu:
+                (later if key in stable else now).append((self._views[key], tensor))
+            elif self._stream is not None and tensor.device == self._stream.device:
+                (queued_later if key in stable else queued).append((self._views[key], tensor))
+            else:  # Our events say nothing about another GPU.
+                self._views[key].copy_(tensor)
         if self._stream is not None:
-            training = torch.cuda.current_stream(self._device)
-            self._stream.wait_stream(training)
-            for wanted in (False, True):
-                with torch.cuda.stream(self._stream):
-                    for view, tensor, later in pairs:
-                        if later == wanted and not tensor.is_cpu:
-                            view.copy_(tensor, non_blocking=True)
-                if not wanted:
-                    training.wait_stream(self._stream)
-            self._on_device = self._stream.record_event()
+            self._on_device = _DeviceCopy(self._stream, queued, queued_later)
+        _HostCopy(now).help()
+        self._on_host, self._is_awaited, self.later_wait = _HostCopy(later), False, 0.0
 
     def complete(self) -> None:
         """In the background thread, before anything is read."""
-        try:
-            for view, tensor in self._deferred:
-                view.copy_(tensor)
-        finally:
-            self._deferred = []
-            self._copied.set()
+        self._on_host.wait()
         if self._on_device is not None:
-            self._on_device.synchronize()
-        self._sources = {}
+            self.later_wait += self._on_device.wait()
 
     def await_copy(self) -> None:
         """In the training thread, before anything changes."""
         if not self._is_awaited:
-            self._copied.wait()
+            began = time.monotonic()
+            self._on_host.help()
             if self._on_device is not None:
-                torch.cuda.current_stream(self._device).wait_event(self._on_device)
+                self._on_device.hold_back_training()
             self._is_awaited = True
+            self.later_wait += time.monotonic() - began
 
     def fetch(self, key: str) -> torch.Tensor:
         return self._views[key]
 
+    def memory(self) -> memoryview:
+        return raw_bytes(self._arena[: self._size])
+
+
+class _HostCopy:
+    """Starts in a thread of its own. The training thread joins in, rather than wait."""
+
+    def __init__(self, pairs: list[Pair]) -> None:
+        self._batches = deque(_batches(pairs))
+        self._helping = threading.Lock()
+        self._copier: Future[None] | None = None
+        if len(self._batches) > 1:
+            pool = ThreadPoolExecutor(1, "hardy-copy")
+            self._copier = pool.submit(self._work)
+            pool.shutdown(wait=False)
+        else:
+            self._work()
+
+    def _work(self) -> None:
+        while True:
+            try:
+                targets, sources = zip(*self._batches.popleft(), strict=True)
+            except IndexError:
+                return
+            torch._foreach_copy_(targets, sources)
+
+    def help(self) -> None:
+        with self._helping:
+            self._work()
+        self.wait()
+
+    def wait(self) -> None:
+        if self._copier is not None:
+            self._copier.result()
+        with self._helping:
+            pass
+
+
+def _batches(pairs: list[Pair]) -> Iterator[list[Pair]]:
+    """Small enough to share between threads, and large enough that they seldom need the interpreter."""
+    batch: list[Pair] = []
+    size = 0
+    for target, source in pairs:
+        pieces = [(target, source)]
+        if source.nbytes > 2 * _BATCH_BYTES:
+            count = source.nbytes // _BATCH_BYTES
+            pieces = list(zip(target.chunk(count), source.chunk(count), strict=True))
+        for piece in pieces:
+            batch.append(piece)
+            if (size := size + piece[0].nbytes) >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+    if batch:
+        yield batch
+
+
+class _DeviceCopy:
+    """Queued on a side stream. The next step waits for `first`; only its update waits for `later`."""
+
+    def __init__(self, stream: torch.cuda.Stream, first: list[Pair], later: list[Pair]) -> None:
+        self._device, self._pairs = stream.device, first + later  # No source may be freed while it is queued.
+        self._began, self._resumed = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._done = torch.cuda.Event(blocking=True)  # Otherwise waiting for it would spin on a core.
+        training = torch.cuda.current_stream(self._device)
+        stream.wait_stream(training)
+        with torch.cuda.stream(stream):
+            stream.record_event(self._began)
+            for pairs, event in ((first, self._resumed), (later, self._done)):
+                for target, source in pairs:
+                    target.copy_(source, non_blocking=True)
+                stream.record_event(event)
+        training.wait_event(self._resumed)
+
+    def hold_back_training(self) -> None:
+        torch.cuda.current_stream(self._device).wait_event(self._done)
+
+    def wait(self) -> float:
+        """Returns the seconds for which the next step was held back."""
+        with torch.cuda.device(self._device):
+            self._done.synchronize()
+            self._pairs = []
+            return float(self._began.elapsed_time(self._resumed)) / 1000
+
 
 class DirectFetcher:
-    """One tensor at a time, with no kernel and no allocation on the GPU: a stuck collective blocks both."""
+    """One tensor at a time. A dense one takes no kernel and no memory on the GPU: a stuck collective blocks both."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._staging = torch.empty(
-            _STAGING_BYTES if self._stream else 0, dtype=torch.uint8, pin_memory=bool(self._stream)
-        )
+        size = _STAGING_BYTES if self._stream else 0
+        self._staging = torch.empty(size, dtype=torch.uint8, device=_CPU, pin_memory=bool(size))
+        self._in_use = threading.Lock()  # A rescue may begin while a direct save is under way.
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_cpu:
-            return tensor.resolve_neg().contiguous()
+        if self._stream is None or tensor.device != self._stream.device or not tensor.numel():
+            return tensor.cpu().resolve_neg().contiguous()
         order = memory_order(tensor)
-        host = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype)
-        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
-            source = tensor.permute(order).reshape(-1).contiguous().view(torch.uint8)
-            target = host.permute(order).reshape(-1).view(torch.uint8)
+        host = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=_CPU)
+        with self._in_use, torch.cuda.stream(self._stream):
+            source = as_bytes(tensor.permute(order).resolve_neg().contiguous())
+            target = as_bytes(host.permute(order))
             for start in range(0, len(source), _STAGING_BYTES):
                 piece = source[start : start + _STAGING_BYTES]
                 self._staging[: len(piece)].copy_(piece)  # Waits for this stream alone.

@@ -3,22 +3,27 @@
 The safetensors package writes only to a local path or to one large bytes object, and gives no checksums.
 """
 
+import errno
+import fcntl
 import json
+import math
 import os
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 import torch
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from hardy.checkpoint.codec import DTYPE_NAMES
-from hardy.checkpoint.manifest import Entry, File, Slice
+from hardy.checkpoint.integrity import CHUNK
+from hardy.checkpoint.manifest import ITEM_BYTES, Entry, File, Slice
 from hardy.storage import Folder
 
-CHUNK = 1 << 20
-"""Small enough to be hashed and copied while it is in the cache."""
+_PAGE = 4096
 _WRITE_BACK_BYTES = 16 << 20
+_UNCACHED_BYTES = 64 << 20
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
@@ -28,15 +33,19 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
     )
 
 
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of a contiguous tensor's memory."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
     """The memory of a contiguous CPU tensor."""
-    flat = tensor.as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().data if tensor.numel() else memoryview(bytearray())
+    return as_bytes(tensor).numpy().data if tensor.numel() else memoryview(bytearray())
 
 
-def in_file_order(tensors: Mapping[str, torch.Tensor]) -> list[str]:
+def in_file_order(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Wider types first, which leaves every entry aligned with no padding."""
-    return sorted(tensors, key=lambda key: -tensors[key].element_size())
+    return dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
 
 
 def describe(tensor: torch.Tensor) -> Entry:
@@ -44,34 +53,84 @@ def describe(tensor: torch.Tensor) -> Entry:
 
 
 def write_file(
-    folder: Folder, name: str, entries: Mapping[str, Entry], fetch: Callable[[str], torch.Tensor]
+    folder: Folder,
+    name: str,
+    entries: Mapping[str, Entry],
+    fetch: Callable[[str], torch.Tensor],
+    memory: memoryview | None = None,
 ) -> tuple[File, dict[str, Entry]]:
-    """`fetch` gives each entry's data in turn, as a contiguous CPU tensor."""
-    header, end = {}, 0
-    for key, entry in entries.items():
-        size = entry.bytes_of(Slice(name, 0, [], entry.shape, ""))
-        header[key] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end + size]}
-        end += size
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    head = len(text).to_bytes(8, "little") + text
-    written, position, flushed = {}, len(head), 0
+    """`fetch` gives each entry's data in turn, as a contiguous CPU tensor.
+
+    If those tensors lie end to end from the start of a page, `memory` is all of them.
+    """
+    if memory is not None and (not folder.is_local or len(memory) < CHUNK):
+        memory = None
+    head = _header(entries, 8 if memory is None else _PAGE)
+    written, position = {}, len(head)
     with folder.create(name) as file:
         file.write(head)
-        for key, entry in entries.items():
-            data, checksum, start = raw_bytes(fetch(key)), xxh3_128(), position
-            for offset in range(0, len(data), CHUNK):
-                checksum.update(chunk := data[offset : offset + CHUNK])
-                position += file.write(chunk)
-                if folder.is_local and position - flushed >= _WRITE_BACK_BYTES:
-                    _start_write_back(file, flushed, position)
-                    flushed = position
-            part = Slice(name, start, [0] * len(entry.shape), entry.shape, checksum.hexdigest())
-            written[key] = Entry(entry.dtype, entry.shape, entry.order, entry.device, [part])
+        with _streaming(file, folder.is_local) if memory is None else _all_at_once(file, memory) as take:
+            for key, entry in entries.items():
+                data = raw_bytes(fetch(key))
+                part = Slice(name, position, [0] * len(entry.shape), entry.shape, take(data))
+                written[key] = Entry(entry.dtype, entry.shape, entry.order, entry.device, [part])
+                position += len(data)
     return File(position, len(head), xxh3_128_hexdigest(head)), written
 
 
-def _start_write_back(file: BinaryIO, start: int, end: int) -> None:
-    """Have the disk work while the rest is hashed, so that the final sync finds little left to do."""
-    with suppress(OSError, AttributeError):
-        os.posix_fadvise(file.fileno(), start, end - start, os.POSIX_FADV_DONTNEED)
+def _header(entries: Mapping[str, Entry], alignment: int) -> bytes:
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for key, entry in entries.items():
+        start, end = end, end + math.prod(entry.shape) * ITEM_BYTES[entry.dtype]
+        header[key] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % alignment)
+    return len(text).to_bytes(8, "little") + text
+
+
+@contextmanager
+def _streaming(file: BinaryIO, is_local: bool) -> Iterator[Callable[[memoryview], str]]:
+    """Gives a function that writes an entry and returns its checksum."""
+    position, flushed = file.tell(), 0
+
+    def take(data: memoryview) -> str:
+        nonlocal position, flushed
+        checksum = xxh3_128()
+        for offset in range(0, len(data), CHUNK):
+            checksum.update(chunk := data[offset : offset + CHUNK])
+            position += file.write(chunk)
+            if is_local and position - flushed >= _WRITE_BACK_BYTES:
+                # This starts the disk on the new pages, and frees those that it has finished.
+                with suppress(OSError, AttributeError):
+                    os.posix_fadvise(file.fileno(), 0, position, os.POSIX_FADV_DONTNEED)
+                flushed = position
+        return checksum.hexdigest()
+
+    yield take
+
+
+@contextmanager
+def _all_at_once(file: BinaryIO, memory: memoryview) -> Iterator[Callable[[memoryview], str]]:
+    """Another thread keeps the disk busy, which leaves only the checksums to do."""
+    file.flush()
+    with ThreadPoolExecutor(1, "hardy-write") as pool:
+        writing = pool.submit(_write_uncached, file.fileno(), memory)
+        yield xxh3_128_hexdigest
+        writing.result()
+
+
+def _write_uncached(descriptor: int, memory: memoryview) -> None:
+    """A copy into the page cache would take a core from training, and as much memory again."""
+    flags, done = fcntl.fcntl(descriptor, fcntl.F_GETFL), 0
+    whole_pages = memory[: len(memory) // _PAGE * _PAGE]
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | getattr(os, "O_DIRECT", 0))
+        while done < len(whole_pages):
+            done += os.write(descriptor, whole_pages[done : done + _UNCACHED_BYTES])
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EFAULT, errno.EOPNOTSUPP):  # Not every file system can.
+            raise
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+    while done < len(memory):
+        done += os.write(descriptor, memory[done : done + _UNCACHED_BYTES])

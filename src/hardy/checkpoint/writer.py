@@ -17,6 +17,7 @@ from hardy.checkpoint.tensor_files import write_file
 from hardy.errors import HardyError
 from hardy.faults.verdicts import is_permanent
 from hardy.process.peers import Peers
+from hardy.text import redact
 
 _BYTES_PER_WRITER = 64 << 20
 
@@ -33,6 +34,8 @@ class Order:
     entries: dict[str, Entry]
     fetch: Callable[[str], torch.Tensor]
     weights: set[str]
+    memory: memoryview | None = None
+    """Where the fetched tensors lie end to end, if they do."""
 
 
 @dataclass(frozen=True)
@@ -87,12 +90,12 @@ class Writer:
             return None, Outcome("replaced" if isinstance(error, Replaced) else "refused", str(error))
         except OSError as error:
             return None, Outcome(
-                "refused" if is_permanent(error) else "outage", f"{type(error).__name__}: {error}"
+                "refused" if is_permanent(error) else "outage", redact(f"{type(error).__name__}: {error}")
             )
 
     def _begin(self, name: Name) -> None:
         self._ownership.confirm()
-        self._catalog.begin(name)
+        self._catalog.mark(name)
 
     def _write_part(self, order: Order) -> dict[str, Any]:
         def fetch(key: str) -> torch.Tensor:
@@ -104,7 +107,9 @@ class Writer:
         part: dict[str, Any] = {"files": {}, "tensors": {}, "shared": order.shared, "own": order.own}
         if order.entries:
             name = f"part-{self._peers.rank:05}.safetensors"
-            file, entries = write_file(self._catalog.folder(order.name), name, order.entries, fetch)
+            file, entries = write_file(
+                self._catalog.folder(order.name), name, order.entries, fetch, order.memory
+            )
             part["files"][name] = vars(file)
             part["tensors"] = {
                 k: vars(e) | {"slices": [vars(s) for s in e.slices]} for k, e in entries.items()
