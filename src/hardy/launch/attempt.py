@@ -10,6 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import psutil
+
 from hardy.launch.server import Exited
 from hardy.launch.verdict import Ending
 from hardy.launch.worker import write_atomically
@@ -20,6 +22,8 @@ _BEFORE_FIT = 0.3
 _AFTER_CRASH = 3.0
 _AFTER_FIT = 30.0
 _AFTER_KILL = 120.0
+_LONGEST_STOP = 60.0
+"""A rank may have promised an hour of silence for slow work, or nothing at all. A stopped one does no work."""
 
 
 @dataclass
@@ -32,6 +36,7 @@ class _Rank:
     ending: Ending | None = None
     signalled: bool = False
     killed_at: float | None = None
+    stopped_at: float | None = None
     beat: int = 0
     """When its .alive file was touched, by the file system's clock."""
     changed_at: float = 0.0
@@ -103,6 +108,8 @@ class Attempt:
             self._doom()
             for rank in self._ranks:
                 self._signal(rank, number)
+                if rank.stopped_at is not None:  # Or no rank could save.
+                    self._signal(rank, signal.SIGCONT)
 
     def kill_all(self) -> None:
         for rank in self._ranks:
@@ -128,6 +135,7 @@ class Attempt:
     def _look_at(self, rank: _Rank, exited: Exited | None) -> None:
         rank.running = exited is None
         self._check_beat(rank)
+        self._check_stop(rank)
         if not rank.ending and (explained := self._read_reason(rank)):
             rank.ending, rank.changed_at = explained, self._clock()
         if exited and not rank.ending and (exited.exit_code or rank.in_fit):
@@ -146,11 +154,21 @@ class Attempt:
         rank.in_fit = rank.was_in_fit = True
         if beat != rank.beat and not rank.ending:
             rank.beat, rank.changed_at = beat, now
-        elif rank.running and not rank.ending and now - rank.changed_at > timeout:
-            reason = f"It gave no sign of life for {span(timeout)}, and was killed."
-            rank.ending = replace(
-                self._ending(rank, time.time(), -signal.SIGKILL), reason=reason, crashed=True
-            )
+        elif now - rank.changed_at > timeout:
+            self._give_up_on(rank, f"It gave no sign of life for {span(timeout)}, and was killed.")
+
+    def _check_stop(self, rank: _Rank) -> None:
+        if not (rank.running and _is_stopped(rank.pid)):
+            rank.stopped_at = None
+        elif rank.stopped_at is None:
+            rank.stopped_at = self._clock()
+        elif self._clock() - rank.stopped_at > _LONGEST_STOP:
+            self._give_up_on(rank, f"It stayed stopped for {span(_LONGEST_STOP)}, and was killed.")
+
+    def _give_up_on(self, rank: _Rank, reason: str) -> None:
+        if rank.running and not rank.ending:
+            ending = self._ending(rank, time.time(), -signal.SIGKILL)
+            rank.ending = replace(ending, reason=reason, crashed=True)
             self._kill(rank)
 
     def _read_reason(self, rank: _Rank) -> Ending | None:
@@ -193,3 +211,10 @@ class Attempt:
             rank.signalled = True
             with suppress(ProcessLookupError):
                 os.kill(rank.pid, number)
+
+
+def _is_stopped(pid: int) -> bool:
+    """By a signal. A debugger's stop is another state."""
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    return False
