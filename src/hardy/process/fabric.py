@@ -4,9 +4,11 @@ Importing Lightning takes several times as long as importing torch, so this modu
 runs that ask for `self.fabric` or for another precision.
 """
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from lightning.fabric import Fabric
@@ -37,6 +39,9 @@ class _PlacedEnvironment(LightningEnvironment):
     def local_rank(self) -> int:
         return self._place.local_rank
 
+    def node_rank(self) -> int:
+        return self._place.rank // self._place.local_size
+
 
 class _AdoptedDDP(DDPStrategy):
     def _configure_launcher(self) -> None:
@@ -46,15 +51,16 @@ class _AdoptedDDP(DDPStrategy):
 def make_fabric(place: Placement, device: torch.device, precision: Precision) -> Fabric:
     strategy: Strategy = SingleDeviceStrategy(device)
     if place.world_size > 1:
-        devices = [device] * (place.local_rank + 1)  # Fabric picks its own by local rank.
+        devices = [device] * max(place.local_size, place.local_rank + 1)  # Fabric picks by local rank.
         strategy = _AdoptedDDP(parallel_devices=devices, cluster_environment=_PlacedEnvironment(place))
+    nodes = math.ceil(place.world_size / max(place.local_size, place.local_rank + 1))
+    options: dict[str, Any] = {"precision": precision}
+    if precision == "16-mixed":  # Asked for by name, Fabric would switch a CPU to bf16.
+        options = {"plugins": [MixedPrecision(precision, device.type)]}
+    if place.world_size == 1:  # Or it would look for a cluster itself, and may object to SLURM's settings.
+        options["plugins"] = [*options.get("plugins", []), _PlacedEnvironment(place)]
     with _without_overrides():
-        if precision == "16-mixed":  # Asked for by name, Fabric would switch a CPU to bf16.
-            fabric = Fabric(
-                accelerator=device.type, strategy=strategy, plugins=MixedPrecision(precision, device.type)
-            )
-        else:
-            fabric = Fabric(accelerator=device.type, strategy=strategy, precision=precision)
+        fabric = Fabric(accelerator=device.type, strategy=strategy, num_nodes=nodes, **options)
     fabric._launched = True
     rank_zero_only.rank = place.rank  # type: ignore[attr-defined]
     return fabric

@@ -1,0 +1,304 @@
+"""Trains an existing LightningModule, unchanged."""
+
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from hardy import seeds
+from hardy.errors import UsageError, exit_on_error
+from hardy.integrations.lightning_checks import (
+    defines,
+    is_lightning,
+    refuse_unsupported,
+    with_lightning_defaults,
+)
+from hardy.integrations.lightning_logs import Totals, forked_names, merged
+from hardy.integrations.lightning_saved import CheckpointHooks, hyperparameters
+from hardy.integrations.lightning_stand_in import Facts, StandIn, call_hook
+from hardy.integrations.lightning_tally import Tally
+from hardy.loop.recipe import Recipe
+from hardy.loop.session import Session
+from hardy.step.reduction import share_from_first_rank
+from hardy.trainer import Trainer
+
+__all__ = ["LightningTrainer"]
+
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
+_CALLED = (
+    "prepare_data", "setup", "teardown", "configure_model", "configure_optimizers", "train_dataloader",
+    "val_dataloader", "forward", "training_step", "validation_step", "on_fit_start", "on_fit_end",
+    "on_before_backward", "on_save_checkpoint", "on_load_checkpoint", *_TRANSFER_HOOKS, *_GRADIENT_HOOKS,
+    *(f"on_{stage}{part}_{edge}" for stage in ("train", "validation") for part in ("", "_epoch", "_batch")
+      for edge in ("start", "end")),
+)  # fmt: skip
+
+
+class LightningTrainer(Trainer):
+    """`LightningTrainer(cfg, module, datamodule).fit()`.
+
+    `module` may also be a function that builds it, which then runs under `trainer.seed`.
+    """
+
+    def __init__(
+        self,
+        cfg: Any,
+        module: Any,
+        datamodule: Any = None,
+        *,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        logger: Any = None,
+    ) -> None:
+        super().__init__(cfg)
+        for name in ("lightning.fabric.utilities.rank_zero", "lightning_fabric.utilities.rank_zero"):
+            if name in sys.modules:  # It guessed when it was imported, and does not know every launcher.
+                sys.modules[name].rank_zero_only.rank = self.rank
+        if callable(module) and not isinstance(module, torch.nn.Module):
+            seeds.seed_all(seeds.derive(self.cfg.trainer.seed, "module"), self.device)
+            module = module()
+        with exit_on_error():
+            if not is_lightning(module, "LightningModule"):
+                raise UsageError(f"LightningTrainer takes a LightningModule, not {type(module).__name__}.")
+            if datamodule is not None and not is_lightning(datamodule, "LightningDataModule"):
+                raise UsageError(
+                    f"{type(datamodule).__name__} is no LightningDataModule. Pass loaders as train_dataloaders=."
+                )
+            refuse_unsupported(module, datamodule, _CALLED)
+        self.model, self.datamodule = module, datamodule
+        if defines(module, "on_save_checkpoint") or defines(module, "on_load_checkpoint"):
+            self.checkpoint_hooks = CheckpointHooks(module)
+        loggers = list(logger) if isinstance(logger, list | tuple) else [logger] if logger else []
+        self._facts = Facts(module, datamodule, loggers, train_loader=train_dataloaders)
+        self._given_loaders = {"train_dataloader": train_dataloaders, "val_dataloader": val_dataloaders}
+        self._owners = [owner for owner in (datamodule, module) if owner is not None]
+        self._transfers = [(o, name) for name in _TRANSFER_HOOKS for o in self._first_to_define(name)]
+        self._tally = Tally(self, self._facts, lambda: self._current)
+        self._is_set_up = False
+        self._val_batches: dict[int, int] = {}
+        self._val_totals: Totals = {}
+        for owner in self._owners:
+            owner.trainer = StandIn(self, self._facts)
+
+    # What to train
+
+    def configure_model(self) -> Any:
+        if not self._is_set_up:
+            place = self._current.world.place
+            for owner in self._owners:
+                is_first = (place.local_rank if owner.prepare_data_per_node else place.rank) == 0
+                self._current.world.peers.agree("prepare", owner.prepare_data if is_first else type(None))
+            seeds.seed_all(
+                seeds.derive(self.cfg.trainer.seed, "setup"), self.device
+            )  # As if all had prepared.
+            for owner in self._owners:
+                owner.setup(stage="fit")
+            self._call("configure_model")
+            self._is_set_up = True
+        self._tally.begin()
+        return self.model
+
+    def configure_optimizers(self) -> Any:
+        optimizer, self._facts.schedulers = with_lightning_defaults(self._call("configure_optimizers"))
+        return [optimizer], self._facts.schedulers
+
+    def configure_loggers(self) -> Any:
+        return self._facts.loggers
+
+    def train_dataloader(self) -> Any:
+        if (loader := self._loader("train_dataloader")) is None:
+            raise UsageError("Define train_dataloader(), or pass a datamodule or train_dataloaders=.")
+        if isinstance(loader, list | tuple | Mapping):
+            raise UsageError("hardy takes one training DataLoader, not several. Combine their datasets.")
+        settings, briefing = self._current.settings, self._current.briefing
+        saved = None if briefing.is_foreign else briefing.layout
+        samples = settings.global_batch_size or (
+            saved.per_step if saved and saved.unit == "samples" else None
+        )
+        each_round = (getattr(loader, "batch_size", None) or 0) * self.world_size
+        self._facts.train_loader = loader
+        self._facts.accumulation = (
+            math.ceil(samples / each_round) if samples and each_round else settings.accumulate_grad_batches
+        )
+        return loader
+
+    def val_dataloader(self) -> Any:
+        facts = self._facts
+        if facts.train_loader is not None and self._view().steps_per_epoch:
+            most = (self.steps_per_epoch or 0) * facts.accumulation
+            own = math.ceil(len(facts.train_loader) / self.world_size) if facts.accumulation > 1 else most
+            facts.batches_per_epoch = own if most - facts.accumulation < own <= most else most
+        given = self._loader("val_dataloader") if defines(self.model, "validation_step") else None
+        facts.val_loaders = given
+        loaders = list(given.values()) if isinstance(given, Mapping) else given
+        return (
+            (loaders[0] if len(loaders) == 1 else loaders or None)
+            if isinstance(loaders, list | tuple)
+            else given
+        )
+
+    def _loader(self, name: str) -> Any:
+        if self._given_loaders[name] is not None:
+            return self._given_loaders[name]
+        return next((getattr(owner, name)() for owner in self._first_to_define(name)), None)
+
+    def _first_to_define(self, name: str) -> list[Any]:
+        return [owner for owner in self._owners if defines(owner, name)][:1]
+
+    # Steps
+
+    def training_step(self, batch: Any) -> Any:
+        facts = self._facts
+        self._tally.follow_state(in_step=True)
+        turn = min(len(self._tally.done), facts.accumulation - 1)
+        facts.batch_idx = index = (self.step - self._tally.kept["epoch_began"]) * facts.accumulation + turn
+        facts.logbook.batch = batch = self._transfer(batch, 0)
+        if self._call("on_train_batch_start", batch, index) == -1:
+            raise UsageError("on_train_batch_start() returned -1. hardy cannot end an epoch early.")
+        returned = self._call("training_step", batch, index)
+        outputs = (
+            dict(returned)
+            if isinstance(returned, Mapping)
+            else {}
+            if returned is None
+            else {"loss": returned}
+        )
+        if isinstance(loss := outputs.get("loss"), torch.Tensor):
+            self._call("on_before_backward", loss)
+            outputs["loss"] = loss.detach()
+        self._tally.done.append((outputs, batch, index))
+        return None if returned is None else {"loss": loss}
+
+    def on_before_update(self) -> None:
+        self._tally.follow_state(in_step=True)
+        self._call("on_after_backward")
+        self._call("on_before_optimizer_step", self.optimizers[0])
+
+    def on_after_update(self) -> None:
+        self._tally.follow_state(in_step=True)
+        self._facts.has_updated = True
+        for outputs, batch, index in self._tally.done:
+            self._facts.logbook.batch = batch
+            self._call("on_train_batch_end", outputs, batch, index)
+        self._facts.has_updated = False
+        batches_by_rank = self._tally.settle_step()
+        if len(set(batches_by_rank)) > 1 and defines(self.model, "on_train_batch_end"):
+            # A rank with fewer batches ran the hook less often, and its moving average, say, would lag.
+            tensors = [t for t in self.model.state_dict().values() if isinstance(t, torch.Tensor)]
+            share_from_first_rank(tensors, self._current.world.gradient_group)
+
+    def validation_step(self, batch: Any) -> None:
+        self._begin_validation()
+        logbook, loader = self._facts.logbook, int(self.val_name or 0)
+        logbook.loader = None if self.val_name is None else loader
+        index, before = self._val_batches.get(loader, 0), self._tally.metrics.copy()
+        several = () if self.val_name is None else (loader,)
+        try:
+            logbook.batch = batch = self._transfer(batch, loader)
+            self._call("on_validation_batch_start", batch, index, *several)
+            outputs = self._call("validation_step", batch, index, *several)
+            self._call("on_validation_batch_end", outputs, batch, index, *several)
+            logged = logbook.take()
+        except Exception:  # The batch is tried again, and must count once.
+            logbook.entries.clear()
+            self._tally.metrics.load({}, before)
+            raise
+        finally:
+            logbook.loader = logbook.batch = None
+        self._val_batches[loader] = index + 1
+        self._val_totals = merged([self._val_totals, logged["step"] | logged["epoch"]])
+
+    def _transfer(self, batch: Any, loader: int) -> Any:
+        for owner, name in self._transfers:
+            device = (self.device,) if name == "transfer_batch_to_device" else ()
+            batch = getattr(owner, name)(batch, *device, loader)
+        return batch
+
+    # Between steps
+
+    def on_fit_start(self) -> None:
+        self._tally.follow_state()
+        self._call("on_fit_start")
+        self._call("on_train_start")
+        if self.step == 0:
+            self._tally.settle_hooks()
+        else:  # These hooks often reset metrics, which an undisturbed run would not have done here.
+            self._tally.reload()
+
+    def on_epoch_start(self) -> None:
+        self._tally.follow_state()
+        self._tally.kept["epoch_began"] = self.step
+        self._call("on_train_epoch_start")
+        self._tally.settle_hooks()
+        self._tally.await_monitors()
+
+    def _begin_validation(self) -> None:
+        """Late, because a rank learns of a validation with its first batch, if it gets one."""
+        if self._facts.stage != "validate":
+            self._tally.follow_state()
+            self._facts.stage, self._val_batches = "validate", {}
+            self._call("on_validation_start")
+            self._call("on_validation_epoch_start")
+            self._val_totals = self._facts.logbook.take()["epoch"]
+
+    def on_validation_end(self, metrics: dict[str, float]) -> None:
+        with _evaluating(self.model):
+            self._begin_validation()
+            totals = merged(self._current.world.peers.gather("validation totals", self._val_totals))
+            totals, values = self._tally.close_epoch(totals, "on_validation_epoch_end")
+            metrics.update(values | forked_names(values, totals, "epoch"))
+            self._call("on_validation_end")
+        self._tally.settle()
+        self._facts.stage, self._facts.metrics = "train", {}
+
+    def on_epoch_end(self) -> None:
+        self._tally.close_training_epoch()
+        self._tally.require_monitors()
+
+    def on_fit_end(self) -> None:
+        if self._view().progress.epoch_started:  # As Lightning does when max_steps cuts an epoch short.
+            self._tally.close_training_epoch()
+        self._tally.follow_state()
+        self._call("on_train_end")
+        self._call("on_fit_end")
+        for owner in self._owners:
+            owner.teardown(stage="fit")
+        self._is_set_up = not any(defines(owner, "teardown") for owner in self._owners)
+
+    def _call(self, name: str, *args: Any) -> Any:
+        return call_hook(self.model, name, *args)
+
+    # For hardy's loop
+
+    def _session(self) -> Session:
+        self._current = session = super()._session()
+        owners = {"hparams": self.model, "datamodule.hparams": self.datamodule}
+        flat = hyperparameters(owners, session.config.flat) | session.config.flat
+        session.config, self._facts.stage = replace(session.config, flat=flat), None
+        return session
+
+    def _recipe(self) -> Recipe:
+        recipe = super()._recipe()
+        hooks = dict(recipe.hooks)
+        is_plain = type(self).on_before_update is LightningTrainer.on_before_update
+        if is_plain and not any(defines(self.model, name) for name in _GRADIENT_HOOKS):
+            del hooks["on_before_update"]  # It costs a second vote.
+        trains = self._facts.train_loader is not None or self._first_to_define("train_dataloader")
+        return replace(recipe, hooks=hooks, train_dataloader=recipe.train_dataloader if trains else None)
+
+
+@contextmanager
+def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode

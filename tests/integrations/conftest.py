@@ -1,0 +1,1 @@
+from integrations.warm import warm_jobs  # noqa: F401
