@@ -85,8 +85,11 @@ class OptimizerState:
             raise UsageError(f"The checkpoint's optimizer is {kind}, not {type(self._holder).__name__}.")
         if odd := sorted((trained - had) | (had - parameters.keys())):
             raise UsageError(f"{kind} does not train the same parameters as in the checkpoint: {some(odd)}.")
-        if not self.is_sharded:
-            del self.optimizer.param_groups[len(groups) :]
+        del self.optimizer.param_groups[len(groups) :]  # After a rollback to before they were added.
+        if self.is_sharded:
+            del self._holder.param_groups[len(groups) :]
+            self.optimizer._clear_cache()  # type: ignore[attr-defined]
+        else:
             for group, members in zip(self.optimizer.param_groups, groups, strict=False):
                 group["params"] = [parameters[name] for name in members]
         for members in groups[len(current) :]:
@@ -129,14 +132,24 @@ class OptimizerState:
 
     def reconfigure(self, saved: Mapping[str, Any], scheduled: Settings | None) -> None:
         """After `restore`. `scheduled` is where the schedulers, run again from the start, left the groups."""
-        for number, changes in enumerate(self._changes(saved)):
-            group, new = self.optimizer.param_groups[number], self.as_configured[number]
+        every = self._changes(saved)
+        for number, group in enumerate(self.optimizer.param_groups):
+            is_added = number >= len(every)
+            changes, new = (
+                (every[0], self.as_configured[0]) if is_added else (every[number], self.as_configured[number])
+            )
             for key, old in changes.items():
-                was_moved = key == "lr" and old and not is_same(group[key], old)
-                group[key] = group[key] * (new[key] / old) if was_moved else new[key]
-            for key, value in scheduled[number].items() if scheduled else ():
-                if key == "lr" or key not in new or not is_same(value, new[key]):
-                    group[key] = value
+                was_moved = key in group and not is_same(_listed(group[key]), _listed(old))
+                if key == "lr" and old and was_moved:
+                    group[key] = group[key] * (new[key] / old)
+                elif key in group and not (is_added and was_moved):  # An added group keeps what is its own.
+                    group[key] = new[key]
+            if scheduled and (not is_added or "initial_lr" in scheduled[number]):
+                untouched = self.optimizer.defaults if is_added else new
+                for key, value in scheduled[number].items():
+                    is_rate = key == "lr" or key.endswith("_lr")
+                    if is_rate or key not in untouched or not is_same(value, untouched[key]):
+                        group[key] = value
 
 
 def _listed(value: Any) -> Any:

@@ -1,7 +1,9 @@
 """`init_from`: weights from a hardy checkpoint, a .safetensors, a .pt or a Lightning .ckpt."""
 
+import json
 import pickle
 import zipfile
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +22,7 @@ from hardy.storage import Folder, open_folder
 from hardy.text import some
 
 _NESTS = ("state_dict", "model_state_dict", "model", "module")
+_SHARD_INDEX = "model.safetensors.index.json"
 
 
 def attribute_state(checkpoint: Checkpoint, attribute: str = "model") -> dict[str, Any]:
@@ -39,6 +42,14 @@ def read_weights(location: str) -> dict[str, torch.Tensor]:
         found = _read_file(file)
     elif file.size("model.safetensors") is not None:  # A Hugging Face model's folder.
         found = _read_file(file / "model.safetensors")
+    elif file.size(_SHARD_INDEX) is not None:
+        shards = sorted(set(json.loads(file.read(_SHARD_INDEX))["weight_map"].values()))
+        found = {name: tensor for shard in shards for name, tensor in _read_file(file / shard).items()}
+    elif file.size() is None and not file.names():
+        raise UsageError(
+            f"trainer.init_from: there is nothing at {file}. Name a .safetensors, .pt or .ckpt file, "
+            "a Hugging Face model's folder, or a hardy run or checkpoint."
+        )
     else:
         folder = locate(location)[0]
         try:
@@ -75,7 +86,7 @@ def _read_file(file: Folder) -> Any:
                 # A Lightning checkpoint holds its hyperparameters' classes. None is imported or called.
                 stream.seek(0)
                 names = torch.serialization.get_unsafe_globals_in_checkpoint(stream)  # type: ignore[arg-type]
-                stand_ins = [(type("Ignored", (_Ignored,), {}), name) for name in names]
+                stand_ins = [(_stand_in(name), name) for name in names]
             stream.seek(0)
             with torch.serialization.safe_globals(stand_ins):  # type: ignore[arg-type]
                 return torch.load(stream, map_location="cpu", weights_only=True)  # type: ignore[arg-type]
@@ -94,6 +105,12 @@ def _read_file(file: Folder) -> Any:
             f"{file} cannot be read as weights without running code from it ({reason.strip()}). "
             "If you trust it, load it yourself and save its state_dict alone."
         ) from None
+
+
+def _stand_in(name: str) -> type:
+    # torch's loader puts items only into the plain kinds of dict.
+    body = {"__new__": lambda *_: OrderedDict()} if name.lower().endswith("dict") else {}
+    return type("Ignored", (_Ignored,), body)
 
 
 class _Ignored:

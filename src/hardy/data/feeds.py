@@ -1,22 +1,17 @@
 """From the user's DataLoader to a feed: what kind it is, and how its batches are divided."""
 
-import hashlib
-from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from hardy.config.settings import Settings
 from hardy.data import order
 from hardy.data.batch import Feed, Layout, Surroundings
 from hardy.data.plan import Share
 from hardy.data.sampled_feed import SampledFeed
-from hardy.data.stream_feed import StreamFeed, look_into_stream
+from hardy.data.sharding import differs_between_ranks
+from hardy.data.stream_feed import StreamFeed
 from hardy.data.stream_reading import keeps_own_state
 from hardy.errors import UsageError
 
@@ -79,12 +74,7 @@ def _layout(name: str, loader: Any, settings: Settings, saved: Layout | None, ar
         return replace(layout, sharded=ranks > 1 and settings.sharded_by_rank is True)
     if saved is not None and saved.world_size == ranks:
         return replace(layout, sharded=saved.sharded)
-    if is_stream:
-        look = around.peers.agree("look", lambda: look_into_stream(name, loader, layout, around))
-    else:
-        look = [size, loader.dataset, _first_indices(loader.batch_sampler or loader.sampler)]
-    around.activity.enter("start")
-    if len(set(around.peers.gather("look", hashlib.sha256(repr(_glimpse(look)).encode()).hexdigest()))) == 1:
+    if not differs_between_ranks(name, loader, layout, around):
         return layout
     around.recorder.announce(
         "notice",
@@ -92,28 +82,3 @@ def _layout(name: str, loader: Any, settings: Settings, saved: Layout | None, ar
         "of its own. If every rank should hold the same data, set trainer.sharded_by_rank=false.",
     )
     return replace(layout, sharded=True)
-
-
-def _first_indices(sampler: Any) -> list[Any]:
-    inner = sampler.sampler if type(sampler) is BatchSampler else sampler
-    with suppress(Exception):  # The step that needs the index reports the error.
-        return [] if order.is_replaced(inner) else list(islice(order.walk(inner, 0, 0), 8))
-    return []
-
-
-def _glimpse(value: Any, depth: int = 6) -> Any:
-    """The sizes and first items of what an object holds. No sample is loaded."""
-    if isinstance(value, torch.Tensor | np.ndarray):
-        with suppress(Exception):
-            return tuple(value.shape), value[:2].reshape(-1)[:256].tolist() if value.ndim else value.tolist()
-    if depth and isinstance(value, list | tuple | range):
-        return len(value), [_glimpse(item, depth - 1) for item in value[:8]]
-    if depth and isinstance(value, Mapping):
-        return [_glimpse(item, depth - 1) for item in islice(value.values(), 32)]
-    if hasattr(value, "_fingerprint"):  # Hugging Face: the same hash may not come out in two processes.
-        return _glimpse(getattr(value, "_indices", None) and value._indices.column(0)[:8].to_pylist())
-    if depth and isinstance(value, Dataset) | hasattr(value, "__getitem__") and hasattr(value, "__dict__"):
-        # Single values, such as a rank or a node's cache folder, say nothing about the samples.
-        held = [item for item in vars(value).values() if not isinstance(item, int | float | str)]
-        return [_glimpse(item, depth - 1) for item in held]
-    return value if isinstance(value, int | float | str | bytes) else None

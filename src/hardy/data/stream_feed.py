@@ -22,8 +22,9 @@ from hardy.data.plan import Share
 from hardy.data.reading import Failure
 from hardy.data.stream_reading import StreamPart, StreamReader, StreamTask
 from hardy.data.workers import Ticket, Workers
-from hardy.errors import Failed
+from hardy.errors import Failed, HardyError, UsageError, pack, unpack
 from hardy.faults.verdicts import judge, may_be_outage
+from hardy.process.peers import Halt
 
 
 @dataclass
@@ -32,6 +33,10 @@ class _Lane:
     """Micro-batches consumed."""
     state: Any = None
     has_ended: bool = False
+
+
+def _start(workers: int) -> dict[str, Any]:
+    return {"workers": workers, "turn": 0, "lanes": [vars(_Lane()) for _ in range(workers or 1)]}
 
 
 class StreamFeed:
@@ -45,13 +50,19 @@ class StreamFeed:
         around: Surroundings,
     ) -> None:
         self.layout = layout
-        self.position: Any = None
+        self.position: Any = _start(loader.num_workers)
         self.advance = max(1, layout.per_step // share.ranks) if layout.sharded else layout.per_step
         self._name, self._loader, self._pad, self._around = name, loader, pad, around
         self._own, self._share = share, Share() if layout.sharded else share
-        self._workers = Workers(StreamReader(loader), loader, around)
-        size = None if layout.sharded and share.ranks > 1 else order.length(loader)
-        self.steps_per_epoch = size and -(-size // self.advance)
+        self._reader = StreamReader(loader)
+        self._workers = Workers(self._reader, loader, around)
+        size = order.length(loader)
+        # Each lane may end on a short step, and a schedule must not run out before the epoch does.
+        steps = size and -(-size // self.advance) + max(0, loader.num_workers - 1)
+        if layout.sharded:
+            every = around.peers.gather("steps", steps)
+            steps = None if None in every else max(count or 0 for count in every)
+        self.steps_per_epoch = steps
 
     def close(self) -> None:
         self._workers.stop()
@@ -59,46 +70,61 @@ class StreamFeed:
     def first_micro_batch(self) -> Any:
         """For comparing the ranks' streams. It is the same on all of them unless they are sharded."""
         task = StreamTask(0, seeds.derive(self._around.seed, "look"), 0, 1, Share(), False, (0, None))
+        self._reader.set_epoch(0)
         try:
             return [data for data, *_ in self._settle(self._workers.submit(task, 0)).kept]
         finally:
             self.close()
+            if not self._workers.count:
+                self._reader.rewind()
 
     def batches(self, epoch: int, cursor: int) -> Generator[Batch, None, None]:
-        parts, peers = self._parts(epoch, self.position if cursor else None), self._around.peers
-        position = self.position if cursor else None
+        position = self.position if cursor else _start(self._loader.num_workers)
+        parts = self._parts(epoch, position)
         try:
             while True:
-                found = peers.agree("stream", lambda: self._next(parts))
-                part, position = found or (StreamPart(0, [], [], None), position)
-                counts = peers.gather("stream", part.found) if self.layout.sharded else [part.found]
+                found, counts = self._next_on_all_ranks(parts)
                 if not any(counts) or (self._pad and len(set(counts)) > 1):
                     return
+                part, position = found or (StreamPart(0, [], [], None, True), position)
                 samples = sum(counts) * (self._loader.batch_size or 1)
                 numbers = [number for *_, numbers in part.kept for number in numbers]
-                drops = self._record_drops(part, epoch, position)
-                yield Batch(samples, numbers, partial(self._load, part, drops), position=position)
+                yield Batch(samples, numbers, partial(self._load, part, epoch, position), position=position)
         finally:
             if not self._loader.persistent_workers:
                 self.close()
 
-    def _next(self, parts: Iterator[tuple[StreamPart, Any]]) -> tuple[StreamPart, Any] | None:
+    def _next_on_all_ranks(
+        self, parts: Iterator[tuple[StreamPart, Any]]
+    ) -> tuple[tuple[StreamPart, Any] | None, list[int]]:
+        """This rank's part and position, and the number of micro-batches from each shard."""
+        found, problem = None, None
         try:
-            return next(parts, None)
-        finally:
-            self._around.activity.enter("reduce")
+            found = next(parts, None)
+        except HardyError as error:
+            problem = pack(error)
+        self._around.activity.enter("reduce")
+        every: list[Any] = self._around.peers.gather("stream", [found[0].found if found else 0, problem])
+        if problem := next((problem for _, problem in every if problem), None):
+            raise Halt(unpack(problem))
+        counts = [count for count, _ in every]
+        if not self.layout.sharded and len(set(counts)) > 1:
+            raise Halt(
+                UsageError(
+                    f"The {self._name} stream ends earlier on rank {counts.index(min(counts))} than on others. "
+                    "If each rank has data of its own, set trainer.sharded_by_rank=true."
+                )
+            )
+        return found, counts if self.layout.sharded else counts[:1]
 
     def _parts(self, epoch: int, position: Any) -> Iterator[tuple[StreamPart, Any]]:
         # The samples of a stream depend on the number of workers, so an epoch keeps the one it began with.
-        workers = position["workers"] if position else self._loader.num_workers
+        workers, turn = position["workers"], position["turn"]
         if workers != self._workers.count:
             self._workers.resize(workers)
-        lanes = (
-            [_Lane(**lane) for lane in position["lanes"]]
-            if position
-            else [_Lane() for _ in range(workers or 1)]
-        )
-        turn = position["turn"] if position else 0
+        # Hugging Face keeps the epoch in shared memory, where workers that all move it would race.
+        self._reader.set_epoch(epoch)
+        lanes = [_Lane(**lane) for lane in position["lanes"]]
         queues: list[deque[Ticket]] = [deque() for _ in lanes]
         shard = self._own.rank * self.layout.sharded
 
@@ -118,8 +144,11 @@ class StreamFeed:
             index, turn = turn, (turn + 1) % len(lanes)
             if lanes[index].has_ended:
                 continue
-            part = self._settle(queues[index].popleft())
-            lanes[index] = _Lane(lanes[index].number + part.found, part.state, part.found < self.advance)
+            ticket = queues[index].popleft()
+            part = self._settle(ticket)
+            if ticket.reply is not None and ticket.reply.failures:
+                queues[index].clear()  # They were meant for a reader that has lost its place.
+            lanes[index] = _Lane(lanes[index].number + part.found, part.state, part.has_ended)
             top_up(index)
             if part.found:
                 yield part, {"workers": workers, "turn": turn, "lanes": [vars(lane) for lane in lanes]}
@@ -137,6 +166,11 @@ class StreamFeed:
             elif verdict == "retry" and is_outage and failure.kind != "handles":
                 outage = outage or Outage(around, failure.problem, began)
                 outage.wait()
+            elif failure.kind == "handles":
+                raise Failed(
+                    f"The {self._name} stream's workers are out of shared memory or file descriptors. Raise that "
+                    f"limit, or lower prefetch_factor.\n{failure.problem.story}"
+                )
             else:
                 raise Failed(
                     f"The {self._name} stream keeps failing at its micro-batch {ticket.task.first}, and a stream "
@@ -157,19 +191,23 @@ class StreamFeed:
     def _record_drops(self, part: StreamPart, epoch: int, position: Any) -> list[Drop]:
         around, drops = self._around, []
         pass_number = epoch if self._name == "train" else around.progress.step
+        recorded = around.ledger.dropped[self._name, pass_number]
+        shard, lanes = self._own.rank if self.layout.sharded else None, len(position["lanes"])
         for number, problem in part.dropped:
-            place = number * len(position["lanes"]) + position["turn"]
-            drops.append(Drop(str(place), problem.cause, problem.summary))
-            if place not in around.ledger.dropped[self._name, pass_number]:
+            place = number * lanes + (position["turn"] - 1) % lanes
+            label = str(place) if shard is None else f"{place} of rank {shard}"
+            drops.append(Drop(label, problem.cause, problem.summary))
+            if place not in recorded:
+                recorded[place] = problem.summary
                 decision = {"loader": self._name, "indices": [number], "pass": pass_number, "position": place}
-                decision |= {"shard": self._own.rank if self.layout.sharded else None, "cause": problem.cause}
+                decision |= {"shard": shard, "cause": problem.cause}
                 decision |= {"summary": problem.summary, "traceback": problem.traceback}
                 message = f"Dropped sample {number} of the {self._name} stream: {problem.summary}"
                 around.recorder.tell("sample_dropped", message, durable=True, **decision)
         return drops
 
-    def _load(self, part: StreamPart, drops: list[Drop], pieces: int) -> Loaded:
-        loaded = Loaded([], drops)
+    def _load(self, part: StreamPart, epoch: int, position: Any, pieces: int) -> Loaded:
+        loaded = Loaded([], self._record_drops(part, epoch, position) if part.dropped else [])
         for data, size, slot, numbers in part.kept:
             size = size if self._loader.batch_size or not size else count_samples(data)
             slot = slot * self._own.ranks + self._own.rank if self.layout.sharded else slot

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
@@ -27,11 +28,12 @@ class StreamTask(NamedTuple):
 
 class StreamPart(NamedTuple):
     found: int
-    """Micro-batches read, for all ranks. Fewer than were asked for means that the stream has ended."""
+    """Micro-batches read, for all ranks."""
     kept: list[tuple[Any, int, int, list[int]]]
     """The data, size, slot and sample numbers of this rank's."""
     dropped: list[tuple[int, Problem]]
     state: Any
+    has_ended: bool
 
 
 def keeps_own_state(dataset: Any) -> bool:
@@ -58,50 +60,63 @@ class StreamReader:
         )
         self._is_stateful = keeps_own_state(loader.dataset)
         self._first_state: list[Any] = []
-        self._samples: Iterator[Any] = iter(())
+        self._was_opened = False
+        self._samples: Iterator[Any] | None = None
+        """None once the stream has ended. Asked again, some iterators would start over."""
         self._at: tuple[int, int] | None = None
+        self._failed_at: tuple[int, int] | None = None
 
     def read(self, task: StreamTask, mark: Mark) -> Reply:
+        if self._failed_at and self._failed_at[0] == task.key and self._failed_at[1] < task.first:
+            return Reply()  # Sent before the failure was known. It will be asked for again.
+        at, self._at, self._failed_at = self._at, None, None
         try:
-            if self._at != (task.key, task.first):
-                self._open(task, mark)
-            self._at = None
+            number = at[1] if at and at[0] == task.key and at[1] <= task.first else self._open(task)
+            while number < task.first and self._take(task, number, mark):
+                number += 1
             part = self._read_part(task, mark)
         except Exception as error:
-            self._at = None
+            self._failed_at = task.key, task.first
             return Reply(failures=[Failure.of(WHOLE_BATCH, error)])
         self._at = task.key, task.first + task.micro_batches
         return Reply(part)
 
-    def _open(self, task: StreamTask, mark: Mark) -> None:
+    def _open(self, task: StreamTask) -> int:
+        """Returns the number of the micro-batch that comes next."""
         number, state = task.known if self._is_stateful else (0, None)
-        if self._is_stateful and state is None:
-            self._rewind()
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(task.epoch)
+        self.rewind()
+        self.set_epoch(task.epoch)
         if state is not None:
             self.dataset.load_state_dict(copy.deepcopy(state))
         seeds.seed_all(seeds.derive(task.key, "open"))
         self._samples = iter(self.dataset)
-        for passed in range(number, task.first):
-            if not self._take(task, passed, mark):
-                break
+        return 0 if state is None else number
 
-    def _rewind(self) -> None:
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+
+    def rewind(self) -> None:
         """Every pass starts as it would in a new process."""
-        if hasattr(self.dataset, "_starting_state_dict"):  # Hugging Face applies a state at every iter().
-            self.dataset._starting_state_dict = None
-        elif self._first_state:
+        self._at = self._samples = None
+        if self._first_state:
             self.dataset.load_state_dict(copy.deepcopy(self._first_state[0]))
-        else:
-            self._first_state.append(copy.deepcopy(self.dataset.state_dict()))
+        elif hasattr(self.dataset, "_starting_state_dict"):  # Hugging Face applies this at every iter().
+            self._first_state.append(self.dataset._starting_state_dict)
+        elif self._is_stateful and not self._was_opened:
+            with suppress(Exception):  # A state that only iter() makes is new at every pass anyway.
+                self._first_state.append(copy.deepcopy(self.dataset.state_dict()))
+        self._was_opened = True
 
     def _take(self, task: StreamTask, number: int, mark: Mark) -> list[Any]:
         seeds.seed_all(seeds.at(task.key, number))
         samples = []
-        for sample in self._samples:
+        while self._samples is not None:
+            try:
+                samples.append(next(self._samples))
+            except StopIteration:
+                self._samples = None
             mark(WHOLE_BATCH)
-            samples.append(sample)
             if len(samples) == (self._batch_size or 1):
                 return samples
         return [] if self._drop_last else samples
@@ -112,9 +127,9 @@ class StreamReader:
             if not (samples := self._take(task, task.first + slot, mark)):
                 break
             every.append(samples)
-        part = StreamPart(
-            len(every), [], [], copy.deepcopy(self.dataset.state_dict()) if self._is_stateful else None
-        )
+        has_ended = self._samples is None
+        state = copy.deepcopy(self.dataset.state_dict()) if self._is_stateful and not has_ended else None
+        part = StreamPart(len(every), [], [], state, has_ended)
         slots = len(every) + (-len(every) % task.share.ranks if task.pad else 0)
         for slot in range(task.share.rank, slots, task.share.ranks):
             self._collate_into(

@@ -48,11 +48,30 @@ def read_optimization(given: Any, training_step: Callable[[Any], Any], validates
         else:
             if not shared.optimizers:
                 found.updates.append(shared)
+            _check_disjoint(optimizer, shared.optimizers)
             shared.optimizers.append(optimizer)
         if entry.get("lr_scheduler") is not None:
             found.scheduled.append(_read_scheduler(entry["lr_scheduler"], entry.get("monitor"), validates))
     found.scheduled += [_read_scheduler(scheduler, None, validates) for scheduler in schedulers]
+    for scheduled in found.scheduled:
+        driven = getattr(scheduled.scheduler, "optimizer", None)
+        if isinstance(driven, Optimizer) and driven not in found.optimizers:
+            raise UsageError(
+                f"{type(scheduled.scheduler).__name__} drives an optimizer that configure_optimizers() did not "
+                "return. Make it with the optimizer that is returned."
+            )
     return found
+
+
+def _check_disjoint(optimizer: Optimizer, others: list[Optimizer]) -> None:
+    def parameters(*some: Optimizer) -> set[int]:
+        return {id(p) for each in some for group in each.param_groups for p in group["params"]}
+
+    if parameters(optimizer) & parameters(*others):
+        raise UsageError(
+            "Two optimizers would follow one loss with the same parameters. Give each its own parameters, "
+            "or its own loss: {'optimizer': optimizer, 'step': self.method}."
+        )
 
 
 def _check_keys(entry: Mapping[str, Any], known: tuple[str, ...]) -> None:
@@ -69,6 +88,10 @@ def _check_optimizer(optimizer: Any) -> Optimizer:
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise UsageError(f"{type(optimizer).__name__} needs a closure, which cannot be undone after a fault.")
+    if getattr(optimizer, "_overlap_with_ddp", False):
+        raise UsageError(
+            "overlap_with_ddp=True updates during backward, which cannot be undone. Leave it out."
+        )
     return optimizer
 
 

@@ -1,0 +1,103 @@
+"""Telling whether the ranks' loaders already hold different data."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from xxhash import xxh3_64_hexdigest
+
+from hardy import seeds
+from hardy.data import order
+from hardy.data.batch import Layout, Surroundings
+from hardy.data.reading import SampleReader, Task
+from hardy.data.stream_feed import look_into_stream
+from hardy.data.workers import Workers
+
+_DEPTH = 8
+
+
+def differs_between_ranks(name: str, loader: DataLoader[Any], layout: Layout, around: Surroundings) -> bool:
+    def gathered(value: Any) -> list[Any]:
+        around.activity.enter("start")
+        return around.peers.gather("look", value)
+
+    def differs(value: Any) -> bool:
+        return len(set(gathered(_digest(value)))) > 1
+
+    if isinstance(loader.dataset, IterableDataset):
+        first = around.peers.agree("look", lambda: look_into_stream(name, loader, layout, around))
+        return differs(_contents(first))
+    indices = _first_indices(loader._index_sampler)
+    if differs([layout.dataset_size, _contents(indices)]):
+        return True
+    if not differs(_glimpse(loader.dataset, scalars=True)):
+        return False
+    # A rank kept for logging, or a node's own folder, makes no other data. Only the samples can tell.
+    samples = gathered(around.peers.agree("look", lambda: _digest_samples(loader, around)))
+    return differs(_glimpse(loader.dataset, scalars=False)) if None in samples else len(set(samples)) > 1
+
+
+def _digest(value: Any) -> str:
+    return xxh3_64_hexdigest(repr(value).encode())
+
+
+def _first_indices(sampler: Any) -> list[Any]:
+    inner = sampler.sampler if type(sampler) is BatchSampler else sampler
+    with suppress(Exception):  # The step that needs the index reports the error.
+        return [] if order.is_replaced(inner) else list(islice(order.walk(inner, 0, 0), 8))
+    return []
+
+
+def _digest_samples(loader: DataLoader[Any], around: Surroundings) -> str | None:
+    """Of the first batch. It is read in a worker if there are any, which keeps open files out of this process."""
+    with suppress(Exception):
+        indices = next(order.walk(loader._index_sampler, 0, 0))
+        indices = list(indices) if loader.batch_sampler is not None else [indices]
+        workers = Workers(SampleReader(loader), loader, around)
+        try:
+            task = Task(0, seeds.derive(around.seed, "look"), range(len(indices)), indices)
+            reply = workers.result(workers.submit(task, 0))
+        finally:
+            workers.stop()
+        return None if reply.failures else _digest(_contents(reply.data))
+    return None
+
+
+def _contents(value: Any, depth: int = _DEPTH) -> Any:
+    """All that a batch holds, and nothing of where it lies in memory."""
+    if isinstance(value, torch.Tensor):
+        flat = value.detach().to_dense().cpu().contiguous().reshape(-1)
+        return tuple(value.shape), xxh3_64_hexdigest(flat.view(torch.uint8).numpy().tobytes())
+    if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
+        return value.shape, xxh3_64_hexdigest(value.tobytes())
+    if isinstance(value, int | float | str | bytes) or not depth:
+        return value if depth else None
+    if isinstance(value, list | tuple | range | np.ndarray):
+        return [_contents(item, depth - 1) for item in value]
+    if isinstance(value, Mapping):
+        return sorted((str(key), _contents(item, depth - 1)) for key, item in value.items())
+    slots = {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
+    return _contents(slots | dict(getattr(value, "__dict__", {})), depth - 1)
+
+
+def _glimpse(value: Any, scalars: bool, depth: int = _DEPTH) -> Any:
+    """The sizes and first items of what a dataset holds. No sample is loaded."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        with suppress(Exception):
+            return tuple(value.shape), _contents(value[:8] if value.ndim > 1 else value.reshape(-1)[:256])
+    if depth and isinstance(value, list | tuple | range):
+        return len(value), [_glimpse(item, scalars, depth - 1) for item in value[:8]]
+    if depth and isinstance(value, Mapping):
+        return [_glimpse(item, scalars, depth - 1) for item in islice(value.values(), 32)]
+    if hasattr(value, "_fingerprint"):  # Hugging Face: the same hash may not come out in two processes.
+        return value._fingerprint if scalars else None
+    if depth and hasattr(value, "__getitem__") and hasattr(value, "__dict__"):
+        held = [item for item in vars(value).values() if scalars or not isinstance(item, int | float | str)]
+        return [_glimpse(item, scalars, depth - 1) for item in held]
+    if hasattr(value, "__fspath__"):
+        return str(value) if scalars else None
+    return value if isinstance(value, int | float | str | bytes) else None
