@@ -1,0 +1,1 @@
+"""`hardy drill`: a short run with faults, compared with one without."""

@@ -1,0 +1,1 @@
+"""`hardy replay`: one batch again, and the samples that break it."""

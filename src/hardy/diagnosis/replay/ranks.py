@@ -1,0 +1,142 @@
+"""Replaying each rank in turn, each in a process that believes the others to be there."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch._dynamo
+import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg  # noqa: F401  It registers the backend.
+
+from hardy.config.changes import RUN_LENGTHS, is_operational
+from hardy.config.credentials import HIDDEN
+from hardy.diagnosis.replay.inquiry import Inquiry, Report
+from hardy.diagnosis.replay.isolation import Prober, isolated
+from hardy.diagnosis.replay.stage import Stage
+from hardy.diagnosis.replay.target import Target
+from hardy.diagnosis.sandbox import OWN_ENTRIES, Sandbox
+from hardy.diagnosis.script import run_script, substitute
+from hardy.errors import UsageError
+from hardy.launch.flags import Program
+from hardy.process.peers import Halt
+from hardy.record.history import read_json
+from hardy.storage import Folder
+from hardy.text import some
+from hardy.trainer import Trainer
+
+_MOST_COPIED_BYTES, _BYTES_PER_FILE = 256 << 20, 16 << 10
+
+
+@dataclass(frozen=True)
+class Replay:
+    target: Target
+    program: Program
+    is_recorded: bool
+    """Whether the program is the one in the run's status."""
+    ranks: list[int]
+    checkpoint: str | None
+    timeout: float | None
+    debugs: bool
+    show: Callable[[str], None]
+
+    def run(self) -> list[Report]:
+        """With `debugs`, it ends after the first rank that was debugged."""
+        reports = []
+        with tempfile.TemporaryDirectory(prefix="hardy-replay-", ignore_cleanup_errors=True) as scratch:
+            sandbox = Sandbox(Path(scratch), partial(_copy_scripts_files, self.target.run))
+            for rank in self.ranks:
+                report, has_debugged = isolated(partial(self._as_rank, rank, sandbox))
+                reports.append(report)
+                if has_debugged:
+                    break
+        return reports
+
+    def _as_rank(self, rank: int, sandbox: Sandbox, prober: Prober) -> NoReturn:
+        join = partial(dist.init_process_group, "fake", rank=rank, world_size=self.target.ranks)
+
+        def join_nobody(*_: Any, **__: Any) -> None:
+            if not dist.is_initialized():
+                join(store=dist.HashStore())
+
+        def examine(trainer: Trainer) -> NoReturn:
+            join_nobody()
+            remarks = self._compare_configs(trainer, sandbox)
+            try:
+                stage = Stage(trainer, self.target, self.checkpoint, self.timeout)
+            except Halt as halt:
+                raise halt.ending from None
+            if rank == self.ranks[0]:
+                prober.once(lambda: self.show("\n".join([*remarks, stage.about_weights, ""])))
+            inquiry = Inquiry(stage, prober, self.show)
+            report = inquiry.run()
+            has_debugged = self.debugs and inquiry.debug(even_if_sound=rank == self.ranks[-1])
+            stage.feed.close()
+            prober.finish((report, has_debugged))
+
+        place = {"RANK": rank, "WORLD_SIZE": self.target.ranks, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+        os.environ.update({k: str(v) for k, v in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+        os.environ.pop("HARDY_REPORT_DIR", None)
+        substitute(dist, "init_process_group", join_nobody)
+        sandbox.protect(str(self.target.run))
+        run_script(self.program, sandbox, examine, lambda _: {})
+
+    def _compare_configs(self, trainer: Trainer, sandbox: Sandbox) -> list[str]:
+        then = read_json(self.target.run, "config.json")
+        now = {
+            k: sandbox.original(v) if isinstance(v, str) else v
+            for k, v in trainer._session().config.flat.items()
+        }
+        changes = [
+            f"{key} was {then[key]} and is {now.get(key)}"
+            for key in then
+            if not (is_operational(key) or key in RUN_LENGTHS or then[key] in (HIDDEN, now.get(key)))
+            and not _is_same_path(then[key], now.get(key))
+        ]
+        folder = sandbox.original(trainer.run_dir)
+        is_this_run = any(
+            _is_same_path(folder, name) for name in (str(self.target.run), then.get("trainer.run_dir"))
+        )
+        if changes and self.is_recorded and not is_this_run:
+            raise UsageError(
+                f"The script's first fit() is for another run, {folder}: {some(changes, 4)}. "
+                "After --, give the script with arguments that select this run alone."
+            )
+        return [f"WARNING: the config is not the run's, so the batch may not be: {some(changes, 4)}."] * bool(
+            changes
+        )
+
+
+def _is_same_path(one: object, other: object) -> bool:
+    return (
+        isinstance(one, str) and isinstance(other, str) and os.path.realpath(one) == os.path.realpath(other)
+    )
+
+
+def _copy_scripts_files(run: Folder, stand_in: Path) -> None:
+    """The script may read what it has left in `self.run_dir`. What is too large to copy is linked."""
+    room = _MOST_COPIED_BYTES
+    for name in run.names() if run.is_local else ():
+        source = Path(run.path, name)
+        if name in OWN_ENTRIES or name.startswith(".status.json"):
+            continue
+        if source.is_symlink() or stand_in.is_relative_to(source) or (size := _size(source, room)) > room:
+            (stand_in / name).symlink_to(source)
+            continue
+        room -= size
+        if source.is_dir():
+            shutil.copytree(source, stand_in / name, symlinks=True)
+        elif source.is_file():
+            shutil.copy(source, stand_in / name)
+
+
+def _size(path: Path, enough: int) -> int:
+    total = path.lstat().st_size
+    for inner in path.rglob("*"):
+        if (total := total + _BYTES_PER_FILE + inner.lstat().st_size) > enough:
+            break
+    return total

@@ -1,0 +1,63 @@
+"""Running a script up to its first `fit()`, and doing something else from there."""
+
+import sys
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any, NoReturn
+
+from omegaconf import OmegaConf
+
+import hardy.config.loading
+import hardy.trainer
+from hardy.config.loading import Config, load_config, prepare
+from hardy.config.settings import Settings
+from hardy.diagnosis.sandbox import Sandbox
+from hardy.errors import UsageError, exit_on_error
+from hardy.launch.flags import Program
+from hardy.launch.worker import _run_as_main
+from hardy.trainer import Trainer
+
+Adjust = Callable[[Settings], Mapping[str, Any]]
+"""Given the script's settings, returns those to change, by dotted key."""
+
+
+def run_script(
+    program: Program, sandbox: Sandbox, instead_of_fit: Callable[[Trainer], NoReturn], adjust: Adjust
+) -> NoReturn:
+    """This takes the process over. What follows `fit()` never runs: it might publish a model."""
+
+    def load_redirected(*files: Any, **options: Any) -> Any:
+        cfg = load_config(*files, **options)
+        if cfg.trainer.get("run_dir"):
+            cfg.trainer.run_dir = sandbox.stand_in(cfg.trainer.run_dir)
+        return cfg
+
+    def prepare_redirected(cfg: Any) -> Config:
+        config = prepare(cfg)
+        changes = {**adjust(config.settings), "run_dir": sandbox.stand_in(config.settings.run_dir)}
+        for key, value in changes.items():
+            OmegaConf.update(config.tree, f"trainer.{key}", value)
+        return prepare(config.tree)
+
+    def fit(trainer: Trainer) -> NoReturn:
+        with exit_on_error():
+            if not sandbox.holds(trainer.run_dir):
+                raise UsageError(f"{type(trainer).__name__} cannot be kept out of {trainer.run_dir}.")
+            instead_of_fit(trainer)
+
+    substitute(hardy.config.loading, "load_config", load_redirected)
+    substitute(hardy.trainer, "prepare", prepare_redirected)
+    substitute(Trainer, "fit", fit)
+    ours = sys.modules["__main__"]  # Held, or its globals would go while its code still runs.
+    sys.modules["__main__"] = ModuleType("__main__")
+    sys.path.insert(0, program.first_import_path)
+    _run_as_main(program)
+    del ours
+    with exit_on_error():
+        raise UsageError(f"{program.target} ended without calling fit() on a hardy.Trainer.")
+
+
+def substitute(owner: object, name: str, value: object) -> None:
+    """`setattr` that fails if there is nothing to replace."""
+    getattr(owner, name)
+    setattr(owner, name, value)
