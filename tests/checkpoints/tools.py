@@ -66,7 +66,9 @@ def expose_storage():
         original = vars(kind)[method]
 
         def exposed(self, *args, **options):
-            if found := re.search(r"/step-(\d+)[^/]*/(part|manifest|$)", self._at(args[0] if args else "")):
+            if found := re.search(
+                r"/step-(\d+)[^/]*/(part|manifest|$)", f"{self.path}/{args[0] if args else ''}"
+            ):
                 at(f"{method} {found[2]}".strip(), step=int(found[1]))
             return original(self, *args, **options)
 

@@ -12,7 +12,6 @@ import torch
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from hardy.checkpoint.manifest import Damaged
-from hardy.checkpoint.manifest import tensor_keys as tensor_keys
 from hardy.errors import UsageError
 
 DTYPES = {
