@@ -73,6 +73,7 @@ def test_a_run_that_never_finished_a_step_may_change_freely(job, undisturbed):
 def test_resume_from_is_applied_once_and_init_from_only_without_a_checkpoint(jobs, undisturbed):
     source = jobs()
     source.attempt(2, STOP)
+    first_loss = source.metric("train/loss")[1]
     heir = jobs(trainer__resume_from=source.run_dir)
     heir.attempt(2, [send(signal.SIGTERM, 0, step=14)])
     student = jobs(trainer__init_from=source.run_dir)
@@ -81,4 +82,4 @@ def test_resume_from_is_applied_once_and_init_from_only_without_a_checkpoint(job
     assert heir.run(2).state == undisturbed(2)
     assert [event["step"] for event in heir.events("start")] == [10, 15]
     assert student.run(2).result["step"] == 21
-    assert student.metric("train/loss")[1] < source.metric("train/loss")[1]
+    assert student.metric("train/loss")[1] < first_loss

@@ -11,8 +11,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hardy.attributes import Attributes, Before, plain_name
-from hardy.checkpoint.codec import Encoder, tensor_keys
-from hardy.checkpoint.manifest import Damaged
+from hardy.checkpoint.codec import Encoder
+from hardy.checkpoint.manifest import Damaged, tensor_keys
 from hardy.checkpoint.optimizers import OptimizerState, apply_settings, settings_of
 from hardy.checkpoint.reader import Checkpoint
 from hardy.errors import UsageError

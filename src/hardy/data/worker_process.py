@@ -37,19 +37,17 @@ class Assignment:
     workers: int
     key: int
     init: Callable[[int], None] | None
-    stack_file: str
     is_forked: bool
 
 
-def serve(job: Assignment, pipe: Connection, pulse: Any) -> None:
+def serve(job: Assignment, pipe: Connection, stacks: Connection, pulse: Any) -> None:
     for (
         number
     ) in STOP_SIGNALS:  # A signal to the whole job must leave the rank its workers until it has saved.
         signal.signal(number, signal.SIG_IGN)
     _follow_parent(job.is_forked)
-    stacks = os.open(job.stack_file, os.O_WRONLY | os.O_APPEND)
-    faulthandler.enable(stacks)
-    faulthandler.register(DUMP_SIGNAL, stacks)
+    faulthandler.enable(stacks.fileno())
+    faulthandler.register(DUMP_SIGNAL, stacks.fileno())
     torch.set_num_threads(1)
     job.reader.pack = _round_trip
 

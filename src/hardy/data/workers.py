@@ -7,13 +7,11 @@ from a signal handler, anywhere, and a task cannot be sent again. So hardy runs 
 import multiprocessing
 import os
 import signal
-import tempfile
 import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -49,18 +47,13 @@ class _Worker:
         self.pulse = context.RawArray("q", [STARTING, 0, 0])
         self.sent = 0
         self.pipe, theirs = context.Pipe()
-        descriptor, self._stack_file = tempfile.mkstemp(prefix="hardy-worker-")
-        os.close(descriptor)
-        job = Assignment(
-            reader, number, count, key, init, self._stack_file, context.get_start_method() == "fork"
+        self._stacks, their_stacks = context.Pipe(duplex=False)
+        job = Assignment(reader, number, count, key, init, context.get_start_method() == "fork")
+        self.process = context.Process(
+            target=serve, args=(job, theirs, their_stacks, self.pulse), daemon=True
         )
-        self.process = context.Process(target=serve, args=(job, theirs, self.pulse), daemon=True)
-        try:
-            with theirs:
-                self.process.start()
-        except BaseException:
-            os.unlink(self._stack_file)
-            raise
+        with theirs, their_stacks:
+            self.process.start()
 
     def dump_stacks(self) -> None:
         with suppress(OSError):
@@ -76,10 +69,12 @@ class _Worker:
         self.process.kill()
         self.process.join(2)  # One that is stuck in the kernel cannot even be killed.
         self.pipe.close()
-        stacks = ""
-        with suppress(OSError):
-            stacks = Path(self._stack_file).read_text(errors="replace")
-            os.unlink(self._stack_file)
+        with self._stacks:
+            stacks = (
+                os.read(self._stacks.fileno(), 1 << 16).decode(errors="replace")
+                if self._stacks.poll()
+                else ""
+            )
         return self.process.exitcode, stacks
 
 

@@ -72,6 +72,8 @@ class Ending:
         for _ in range(int(self.limits.stall_timeout) + 1):
             self.launcher.show_life(self.limits.stall_timeout)
             worker.join(1.0)
+            if not worker.is_alive():
+                break
         self._report(ending, alarm.culprit, aloud=is_reporter[0])
         return ending
 
@@ -121,7 +123,7 @@ class Ending:
             self.recorder.adopt_recent_metrics()
             try:
                 if self.rescue():
-                    say(f"Rank {self.rank} has step {self.progress.step} saved.")
+                    say(f"The state of step {self.progress.step} is saved, so nothing before it is lost.")
             except Exception as error:
                 self.recorder.tell("checkpoint_failed", f"The rescue failed: {error!r}", cause="rescue")
 

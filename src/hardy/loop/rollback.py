@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from hardy.checkpoint.catalog import Catalog
-from hardy.checkpoint.saver import BadWeights, Saver
+from hardy.checkpoint.saver import BadWeights, CannotSave, Saver
 from hardy.errors import Failed
 from hardy.loop.assembly import Machine
 from hardy.loop.restoring import Restorer
@@ -40,7 +40,7 @@ class Rollback:
         with suppress(BadWeights):
             self._saver.finish()
         if self._count >= MOST_ROLLBACKS:
-            raise Halt(
+            raise CannotSave(
                 Failed(
                     f"Stopped at step {found_at}: {why}, after {self._count} rollbacks. Lower the learning rate."
                 )
@@ -74,6 +74,9 @@ class Rollback:
                 self._catalog.set_aside(name, f"Rolled back: {why}")
             return early
 
-        names = self._peers.decide("rollback", choose)
-        Restorer(self._machine, self._session).from_first_good(self._catalog.root, names, is_own=True)
+        try:
+            names = self._peers.decide("rollback", choose)
+            Restorer(self._machine, self._session).from_first_good(self._catalog.root, names, is_own=True)
+        except Halt as halt:  # What is in memory now is bad, or half loaded.
+            raise CannotSave(halt.ending) from None
         self._saver.note_restored()
