@@ -1,7 +1,7 @@
 """The throughput that is left when a random rank is killed again and again, and whether the weights change.
 
 Each job trains under kills for a fixed time, and then undisturbed up to the same step. Both are timed from
-their first step. Needs `pip install torchdata` for Lightning's loader.
+their first step.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""From killing a rank to the next finished step. Needs `pip install torchdata` for Lightning's loader."""
+"""From killing a rank to the next finished step."""
 
 import argparse
 import random

@@ -133,7 +133,8 @@ class Ending:
             with suppress(OSError):
                 os.kill(process["pid"], DUMP_SIGNAL)
                 threading.Event().wait(0.1)
-                os.kill(process["pid"], signal.SIGKILL)
+                if not self.launcher.is_hardys:  # That one reports the cause first, and then kills it.
+                    os.kill(process["pid"], signal.SIGKILL)
 
     def _stop_heartbeat(self, patience: float) -> None:
         if self.heartbeat is not None:

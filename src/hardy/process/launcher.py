@@ -36,6 +36,7 @@ class Launcher:
         self._rank = rank
         self._parent = os.getppid()
         self._reports = os.environ.get("HARDY_REPORT_DIR")
+        self.is_hardys = self._reports is not None
         self._touched = (0.0, 0.0)
         self.is_elastic = "TORCHELASTIC_RUN_ID" in os.environ
         self.is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"

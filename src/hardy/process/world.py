@@ -3,6 +3,7 @@
 import atexit
 import os
 import secrets
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -81,9 +82,11 @@ class World:
             # A prefix of its own keeps this attempt from reading a dead peer's address.
             prefix = self.peers.broadcast("prefix", secrets.token_hex(8))
             store = dist.PrefixStore(prefix, self._store or dist.HashStore())
+            hook = sys.excepthook
             dist.init_process_group(
                 backend, store=store, rank=self.rank, world_size=self.size, timeout=_NEVER
             )
+            sys.excepthook = hook  # torch wraps it again at every call, and never unwraps it.
             self._made_default_group = True
         if self.size > 1:
             self.gradient_group = dist.new_group(backend=backend, timeout=_NEVER)
@@ -91,6 +94,7 @@ class World:
     def close(self) -> None:
         if self.gradient_group is not None:
             dist.destroy_process_group(self.gradient_group)
+            self.gradient_group = None  # Its sockets and threads last as long as any reference.
         if self._made_default_group:
             if self.size == 1:
                 _destroy_default_group()
