@@ -130,5 +130,7 @@ if __name__ == "__main__":
     cfg = hardy.load_config()
     Path(cfg.trainer.run_dir).mkdir(parents=True, exist_ok=True)
     Path(cfg.trainer.run_dir, "started.txt").write_text(str(time.time()))
+    if cfg.get("validates_first"):
+        print(Flawed(cfg).validate()["val/held/loss"])
     Flawed(cfg).fit()
     Path("published").write_text(str(time.time()))

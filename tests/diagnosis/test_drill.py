@@ -47,7 +47,9 @@ def drill(desk, job):
 
     def run(*command, is_identical=False, launch=launch):
         said, program = [], Program(str(desk.folder / command[0]), command[1:])
-        assert Drill(program, 1, 12, desk.folder / "scratch", False, launch, said.append).run() == is_identical, said
+        assert (
+            Drill(program, 1, 12, desk.folder / "scratch", False, launch, said.append).run() == is_identical
+        ), said
         return "\n".join(said)
 
     run.launch = launch
@@ -55,7 +57,9 @@ def drill(desk, job):
 
 
 def test_a_sound_script_is_identical_on_three_ranks_under_hardy_run(desk):
-    log = desk.hardy("drill", "--nproc-per-node=3", "--scratch=scratch", "forgetful.py", "nothing", expect=0).log
+    log = desk.hardy(
+        "drill", "--nproc-per-node=3", "--scratch=scratch", "forgetful.py", "nothing", expect=0
+    ).log
     assert re.search(r"IDENTICAL: .* up to step 12", log)
     assert "WARNING" not in log
     assert "No epoch ended" not in log
@@ -67,15 +71,17 @@ def test_a_sound_script_is_identical_on_three_ranks_under_hardy_run(desk):
 def test_a_counter_that_is_not_saved_is_named(drill):
     said = drill("forgetful.py", "counter")
     assert "DOES NOT RESUME: the script is repeatable" in said
-    step = int(re.search(r"killed in a step: at step 4, resumed from (\d+)", said)[1])
-    assert f"The first difference is after step {step}: train/loss" in said
-    assert f"self.seen (0 instead of {step})" in said
+    assert "killed in a step: at step 4, resumed from 3" in said
+    assert "The first difference is after step 3: train/loss" in said
+    assert "self.seen (0 instead of 3)" in said
     assert "born" not in said
 
 
 def test_a_counter_that_matters_only_later_gets_a_warning(drill):
     said = drill("forgetful.py", "idle counter", is_identical=True)
-    assert re.search(r"WARNING: not saved, and wrong after a restart: self.seen \(\d+ instead of 12\)\.", said)
+    assert re.search(
+        r"WARNING: not saved, and wrong after a restart: self.seen \(\d+ instead of 12\)\.", said
+    )
     assert "No epoch ended" in said
 
 
@@ -98,7 +104,13 @@ def test_a_run_folder_that_moves_is_noticed(drill):
 
 def test_a_run_folder_from_load_config_is_left_alone(drill, monkeypatch, tmp_path):
     monkeypatch.setenv("SEEN", str(tmp_path / "seen"))
-    args = "trainer.run_dir=run", "trainer.max_epochs=2", "trainer.accelerator=cpu", "loader=stream", "workers=1"
+    args = (
+        "trainer.run_dir=run",
+        "trainer.max_epochs=2",
+        "trainer.accelerator=cpu",
+        "loader=stream",
+        "workers=1",
+    )
     # Its on_epoch_start changes the dataset, which a run that resumes within the epoch never does.
     assert "The same samples came out differently" in drill("flawed.py", *args)
 

@@ -173,6 +173,11 @@ def test_another_script_can_be_given_and_other_data_is_noticed(desk):
     assert "which the rebuilt batch lacks" in changed
 
 
+def test_a_script_that_validates_first_does_not_wait_for_the_other_ranks(desk):
+    desk.train("validates_first=true", "raises=[13]", ranks=2)
+    assert at_fault(desk.replay()) == [13]
+
+
 def test_a_script_that_spells_out_the_run_folder_cannot_write_there(desk):
     desk.train()
     (desk.folder / "other.py").write_text("open('run/status.json', 'w')")

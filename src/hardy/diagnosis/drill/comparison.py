@@ -49,12 +49,12 @@ class Reference:
         """Unsaved ones that agree with the reference until a restart, and then do not.
 
         One that disagrees even before, such as a timer, is none of them. Nor is a cache, which is
-        right again by the next step. With `until`, those that differ on the way to that row; else at the end.
+        right again by the next step. With `until`, those that differ on the way to that row; else after the last step.
         """
         rows = [row for row in trace if "unsaved" in row]
         noisy = {name for row in rows if not row["faults"] for name in self._differing(row, "unsaved")}
         if until is None:
-            rows = [row for row in rows if row["moment"] == "end"]
+            rows = list({row["rank"]: row for row in rows if row["moment"] == "after"}.values())
         else:
             rows = [row for row in rows if row["faults"] == until["faults"] and row["step"] <= until["step"]]
         lost: dict[str, tuple[str, str]] = {}

@@ -4,6 +4,7 @@ import random
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ def fingerprint(value: Any, depth: int = _DEEPEST) -> str:
         return _of_tensor(value)
     if isinstance(value, _GENERATORS):
         return _digest(fingerprint(_state_of(value)).encode())
-    if not depth or (parts := _parts(value)) is None:
+    if not depth or isinstance(value, nn.Module) or (parts := _parts(value)) is None:
         return type(value).__name__
     text = ", ".join(fingerprint(part, depth - 1) for part in parts.values())
     return f"[{text}]" if len(text) <= 40 else _digest(text.encode())
@@ -115,14 +116,14 @@ def _leaves(node: Any, path: str, tensors: Mapping[str, torch.Tensor]) -> Iterat
         yield path, fingerprint(node)
 
 
-def of_unsaved(attributes: Attributes) -> Table:
+def of_unsaved(attributes: Attributes, trainer: type) -> Table:
     """What the trainer and its modules hold that no checkpoint does."""
     saved = attributes.stateful()
     skipped = {id(item) for item in [*saved.values(), *attributes.managed]}
     found = {
         name: value
         for name, value in attributes.namespace.items()
-        if name not in (*PLAIN, *saved, "cfg", "fabric") and not name.startswith("_Trainer__")
+        if name not in (*PLAIN, *saved, "cfg", "fabric") and name not in _private_to_hardy(trainer)
     }
     for path, module in attributes.submodules():
         found |= {
@@ -130,6 +131,14 @@ def of_unsaved(attributes: Attributes) -> Table:
         }
         found |= {f"{path}.{name}": module._buffers.get(name) for name in module._non_persistent_buffers_set}
     return {f"self.{name}": fingerprint(value, 3) for name, value in found.items() if _is_own(value, skipped)}
+
+
+@cache
+def _private_to_hardy(trainer: type) -> set[str]:
+    """The private attributes that the code of hardy's own base classes names."""
+    bases = (base for base in trainer.__mro__ if base.__module__.startswith("hardy."))
+    methods = (item for base in bases for item in vars(base).values() if hasattr(item, "__code__"))
+    return {name for method in methods for name in method.__code__.co_names if name.startswith("_")}
 
 
 def _is_own(value: Any, skipped: set[int]) -> bool:

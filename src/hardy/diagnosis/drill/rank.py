@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -127,7 +128,7 @@ class Drilled:
         machine.tools.around.activity.enter("hook")  # Hashing a large model is slow work, and no hang.
         saved, unsaved = (
             fingerprints.of_saved(machine.state.capture()),
-            fingerprints.of_unsaved(machine.attributes),
+            fingerprints.of_unsaved(machine.attributes, type(self._trainer)),
         )
         self._note(moment, step, values=saved, unsaved=unsaved, epoch=self._trainer.epoch)
 
@@ -141,6 +142,9 @@ class Drilled:
         if (fault := self._fault) is None or fault.kind not in kinds or step < fault.step:
             return
         self._fault = None
+        for thread in threading.enumerate():
+            if thread.name == "hardy-save" and thread is not threading.current_thread():
+                thread.join()  # Or a short run might have no checkpoint to resume from.
         self._note("fault", step, time=time.time())
         os.kill(os.getpid(), signal.SIGTERM if fault.kind == "preempt" else signal.SIGKILL)
 

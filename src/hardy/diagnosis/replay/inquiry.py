@@ -94,14 +94,15 @@ class Inquiry:
         target, rank = self._stage.target, self._stage.rank
         dropped = target.samples(*DROPS, rank=rank)
         pieces = [self._stage.source.piece(micro) for micro in loaded.micro_batches]
+        if indices := [index for piece in pieces for index in piece.indices]:
+            self._say(f"Rank {rank}, samples {some(indices, 16)}:")
         if loaded.drops:  # A stream gave None for these, so they are in no piece.
             numbers = [number for number in dropped if all(number not in piece.indices for piece in pieces)]
             self._report.seen += numbers
             trouble = Trouble("error", Problem(loaded.drops[0].summary))
-            self._blame(f"Rank {rank}'s stream lacks {len(loaded.drops)} sample(s)", numbers, trouble, None)
+            self._blame(f"  The stream lacks {len(loaded.drops)} sample(s)", numbers, trouble, None)
         for piece in pieces:
             self._report.seen += piece.indices
-            self._say(f"Rank {rank}, samples {some(piece.indices, 16)}:")
             offsets = self._collate(
                 piece, tuple(o for o in range(len(piece.indices)) if self._loads(piece, o))
             )
@@ -212,5 +213,5 @@ class Inquiry:
         """Returns whether there was anything to debug."""
         if (case := self._first or (self._sound if even_if_sound else None)) is None:
             return False
-        self._prober.once(partial(debug, case, self._steps))
+        self._prober.ask("debugging", float("inf"), partial(debug, case, self._steps))
         return True

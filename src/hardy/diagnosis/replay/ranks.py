@@ -1,8 +1,10 @@
 """Replaying each rank in turn, each in a process that believes the others to be there."""
 
+import math
 import os
 import shutil
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -82,6 +84,9 @@ class Replay:
         os.environ.update({k: str(v) for k, v in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
         os.environ.pop("HARDY_REPORT_DIR", None)
         substitute(dist, "init_process_group", join_nobody)
+        recorded = read_json(self.target.run, "status.json").get("metrics") or {}
+        # A validation before fit() would wait for the other ranks.
+        substitute(Trainer, "validate", lambda *_, **__: defaultdict(lambda: math.nan, recorded))
         sandbox.protect(str(self.target.run))
         run_script(self.program, sandbox, examine, lambda _: {})
 

@@ -23,6 +23,7 @@ from hardy.loop.boundaries import Boundaries
 from hardy.loop.briefing import saved_layout
 from hardy.loop.restoring import Restorer
 from hardy.process.peers import Halt, Peers
+from hardy.record.journal import Row
 from hardy.record.recorder import Recorder
 from hardy.storage import Folder
 from hardy.text import some
@@ -58,6 +59,8 @@ class Stage:
         nearest = min(self._saved.values(), key=lambda saved: abs(saved.step - target.step), default=None)
         layout = saved_layout(nearest)
         is_sharded = target.is_sharded or session.settings.sharded_by_rank is True
+        if layout and layout.world_size == target.ranks and target.loader == "train":
+            is_sharded = layout.sharded
         limits = replace(session.settings.faults, retries=0, outage_timeout=0.0)
         if timeout:
             limits = replace(limits, sample_timeout=timeout, step_timeout=timeout)
@@ -150,7 +153,7 @@ class Stage:
     def training_batch(self, show_life: Callable[[], None]) -> Batch | None:
         target, loader = self.target, self.source.loader
         marks = [Mark(*(s.state["progress"][key] for key in Mark._fields)) for s in self._saved.values()]
-        events = [Mark(f["step"], f["epoch"], f["cursor"]) for f in target.faults if "cursor" in f]
+        events = [Mark(f["step"], f["epoch"], f["cursor"]) for f in target.faults if _is_placed(f)]
         resumable = [*marks, *events]
         if self.source.is_stream:  # Its position is known only at the checkpoint that was loaded.
             resumable = [self._restored] if self._restored in marks else []
@@ -189,6 +192,11 @@ class Stage:
     def _indices(self, batch: Batch) -> list[Any]:
         is_short = self.source.is_stream and batch.load(1).drops
         return self.target.samples() if is_short else plain_index(list(batch.indices))  # type: ignore[no-any-return]
+
+
+def _is_placed(fault: Row) -> bool:
+    """A fault without samples may have come from looking past the end of an epoch."""
+    return "cursor" in fault and bool(fault.get("indices"))
 
 
 def _read_manifests(catalog: Catalog) -> dict[str, Manifest]:

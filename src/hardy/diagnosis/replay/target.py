@@ -31,7 +31,7 @@ class Target:
     """What the run recorded about this step and loader."""
 
     def samples(self, *kinds: str, rank: int | None = None) -> list[Any]:
-        chosen = (f for f in self.faults if f["kind"] in (kinds or f["kind"]) and rank in (None, f["rank"]))
+        chosen = (f for f in self.faults if (not kinds or f["kind"] in kinds) and rank in (None, f["rank"]))
         return [index for fault in chosen for index in fault.get("indices") or ()]
 
 

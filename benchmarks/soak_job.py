@@ -1,0 +1,195 @@
+"""The trainer of soak.py, with a tripwire in every phase. It takes the soak's folder as its argument."""
+
+import copy
+import hashlib
+import json
+import os
+import random
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+import hardy
+from hardy.checkpoint.catalog import Catalog
+from hardy.checkpoint.reader import Checkpoint
+from hardy.checkpoint.saver import Saver
+from hardy.process.activity import Activity
+
+FOLDER = Path(sys.argv[1])
+PLAN = json.loads((FOLDER / "plan.json").read_text())
+RANK, PID = int(os.environ["RANK"]), os.getpid()
+ATTEMPT = f"{os.environ['HARDY_LAUNCH_STARTED']}/{os.environ['TORCHELASTIC_RESTART_COUNT']}"
+
+
+class Tripwires:
+    """Faults fire in their order, so that no step is hit so often that hardy rightly takes it for poison."""
+
+    def __init__(self):
+        self.step = lambda: -1
+        self._queue = [fault for fault in PLAN["faults"] if not fault["place"].startswith("rescue")]
+        self._in_rescues = [fault for fault in PLAN["faults"] if fault["place"].startswith("rescue")]
+        self._last = {"step": -1, "attempt": None, "is_fatal": False}
+        self._lock = threading.RLock()
+
+    def at(self, place):
+        if os.getpid() != PID:
+            return
+        with self._lock:
+            while self._queue and (file := FOLDER / "fired" / str(self._queue[0]["number"])).exists():
+                self._last = json.loads(file.read_text())
+                del self._queue[0]
+            # Not every crash has a rescue, so those faults wait for one without holding up the rest.
+            for fault in self._in_rescues if place.startswith("rescue") else self._queue[:1]:
+                if fault["place"] == place and fault["rank"] in (None, RANK) and self._is_due(fault):
+                    self._fire(fault)
+
+    def _is_due(self, fault):
+        last, is_doomed = self._last, self._last["is_fatal"] and self._last["attempt"] == ATTEMPT
+        if fault["when"] == "training":
+            return not is_doomed and self.step() >= max(fault["step"], last["step"] + 1)
+        if fault["when"] == "rescue":
+            return self.step() >= fault["step"]
+        return not is_doomed if fault["when"] == "restart" else self.step() >= 0
+
+    def _fire(self, fault):
+        action, me = fault["action"], psutil.Process()
+        workers = [child for child in me.children() if child.status() != psutil.STATUS_ZOMBIE]
+        if "worker" in action and not workers:
+            return
+        note = fault | {"step": max(self.step(), self._last["step"]), "attempt": ATTEMPT, "pid": PID}
+        draft = FOLDER / f"draft-{PID}"
+        draft.write_text(json.dumps(note))
+        try:
+            os.link(draft, FOLDER / "fired" / str(fault["number"]))
+        except FileExistsError:
+            return
+        finally:
+            draft.unlink()
+        if action == "kill soon":  # By the kernel, so at any instruction.
+            signal.setitimer(signal.ITIMER_REAL, fault["delay"])
+            return
+        server = me.parent()
+        victims = {
+            "rank": lambda: [me],
+            "worker": lambda: workers[:1],
+            "job": lambda: sorted(server.children(recursive=True), key=lambda process: process == me),
+            "launcher": lambda: [server.parent()],
+        }[fault["victim"]]()
+        for victim in victims:
+            try:
+                victim.send_signal(signal.Signals[fault["signal"]])
+            except psutil.NoSuchProcess:
+                continue
+
+
+wires = Tripwires()
+rescuing = threading.local()
+
+
+def wire(owner, name, before, after=None):
+    """`before` and `after` give the place from the call's arguments."""
+    original = getattr(owner, name)
+
+    def wired(*args, **options):
+        wires.at(before(*args))
+        result = original(*args, **options)
+        if after:
+            wires.at(after(*args))
+        return result
+
+    setattr(owner, name, wired)
+
+
+def in_save(what):
+    return lambda *_: f"{'rescue' if getattr(rescuing, 'now', False) else 'save'} {what}"
+
+
+wire(Activity, "enter", lambda _, phase: phase)
+wire(Checkpoint, "load", lambda *_: "restore")
+wire(Saver, "rescue", lambda *_: setattr(rescuing, "now", True) or "")
+wire(Catalog, "mark", lambda *_: "", in_save("begun"))
+wire(Catalog, "commit", in_save("written"), in_save("committed"))
+wire(Catalog, "delete", lambda *_: "prune")
+
+
+class Points(Dataset):
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        x = torch.sin(torch.arange(8.0) * (index + 1)).reshape(2, 4)
+        return x + 0.05 * (torch.randn(2, 4) + float(np.random.randn()) + random.random()), x.sum()
+
+
+class Soaked(hardy.Trainer):
+    def configure_model(self):
+        wires.at("configure")
+        layers = nn.Conv1d(2, 16, 1), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.1), nn.Flatten()
+        model = nn.Sequential(*layers, nn.Linear(64, 1), nn.Flatten(0))
+        self.ema = copy.deepcopy(model).requires_grad_(False)
+        self.state.update(hooks=0, noise=torch.zeros(()))
+        return model
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.model.parameters(), 0.01)
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.total_steps)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def train_dataloader(self):
+        return DataLoader(Points(110), 4, shuffle=True, num_workers=1, persistent_workers=True)
+
+    def val_dataloader(self):
+        return DataLoader(Points(20), 4)
+
+    def on_fit_start(self):
+        wires.at("fit start")
+        wires.step = lambda: self.step
+
+    def training_step(self, batch):
+        hidden = self.model[:3](batch[0])
+        hidden.register_hook(lambda _: wires.at("mid backward"))
+        return nn.functional.mse_loss(self.model[3:](hidden), batch[1])
+
+    def validation_step(self, batch):
+        return {"loss": nn.functional.mse_loss(self.ema(batch[0]), batch[1])}
+
+    def on_after_update(self):
+        self.state["noise"] += torch.rand(())
+        wires.at("mid update")
+        with torch.no_grad():
+            for average, weight in zip(self.ema.parameters(), self.model.parameters(), strict=True):
+                average.lerp_(weight, 0.1)
+
+    def on_epoch_end(self, *_):
+        self.state["hooks"] += 1
+        wires.at("mid hook")
+
+    on_epoch_start = on_validation_end = on_epoch_end
+
+
+def digest(value):
+    if isinstance(value, dict):
+        return {str(key): digest(item) for key, item in value.items()}
+    return hashlib.sha256(value.numpy().tobytes()).hexdigest() if torch.is_tensor(value) else repr(value)
+
+
+if __name__ == "__main__":
+    wires.at("import")
+    settings = {"run_dir": str(FOLDER / "run"), "accelerator": "cpu", "max_steps": PLAN["steps"]}
+    settings |= {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0, "validation": {"every_steps": 4}}
+    settings |= {"checkpoint": {"every_steps": 3, "monitor": "val/loss"}, "faults": PLAN["timeouts"]}
+    trainer = Soaked({"trainer": settings})
+    result = vars(trainer.fit()) | {"run_dir": None}
+    parts = {"model": trainer.model, "ema": trainer.ema, "optimizer": trainer.optimizers[0]}
+    state = {name: part.state_dict() for name, part in parts.items()} | {"state": trainer.state}
+    (FOLDER / f"final-{RANK}.json").write_text(json.dumps(digest(state | {"result": result})))
