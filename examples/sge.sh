@@ -70,4 +70,6 @@ if [[ $failing ]]; then
     qalter -w e -l "${others:+$others,}hostname=${wanted:+($wanted)&}!(${failing//,/|})" "$JOB_ID"
 fi
 echo "hardy: rescheduling job $job" >&2
+# After exit 99 alone, Grid Engine 8.1 never lets the job use its other hosts again.
+((${NQUEUES:-1} == 1)) || qmod -rj "$job"
 exit 99

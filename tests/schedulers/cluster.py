@@ -132,3 +132,11 @@ class Cluster:
                     return start
 
         return self.wait_for(f"training after attempt {after_attempt}", training)
+
+    def end_of(self, start):
+        """The end event of that attempt, once there is one."""
+
+        def find():
+            return next((end for end in self.events("end") if end["attempt"] == start["attempt"]), None)
+
+        return self.wait_for(f"the end of attempt {start['attempt']}", find)

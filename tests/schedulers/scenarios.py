@@ -73,6 +73,9 @@ def _running(service):
         yield cluster
     except BaseException as error:
         error.add_note(f"The jobs' logs:\n{cluster.log()[-12000:]}")
+        for log in ("slurmctld.log", "qmaster/messages"):
+            if (path := cluster.root / log).exists():
+                error.add_note(f"{log}:\n{path.read_text()[-2500:]}")
         raise
     finally:
         cluster.down()

@@ -17,20 +17,20 @@ def reschedules(cluster):
 @scenario("sge", mostly_waits=True)
 def test_two_hosts_pass_a_time_limit_and_a_suspension_exactly(cluster):
     cluster.switch_on("slow")
+    cluster.admin("qmod", "-d", "all.q@node3")  # The job has to be let back onto the hosts that it left.
     job = cluster.submit("--nodes=2", "--pe=mpi", "--time=60s", "train.py", *AWKWARD_ARGUMENTS)
-    first = cluster.wait_for_training()
-    assert len(set(first["hosts"])) == 2
-    second = cluster.wait_for_training(first["attempt"])
-    cluster.admin("qmod", "-sj", job)
-    cluster.wait_for("a second end", lambda: len(cluster.events("end")) >= 2)
-    cluster.admin("qmod", "-usj", job)
-    cluster.wait_for_training(second["attempt"])
+    start = cluster.wait_for_training()
+    assert len(set(start["hosts"])) == 2
+    assert "wall time" in cluster.end_of(start)["message"]
+    while "SIGUSR1" not in cluster.end_of(start)["message"]:  # On a busy machine the limit may come first.
+        start = cluster.wait_for_training(start["attempt"])
+        cluster.admin("qmod", "-sj", job)
+        cluster.end_of(start)
+        cluster.admin("qmod", "-usj", job)
     cluster.switch_off("slow")
     wait_for_empty_queue(cluster)
 
     ends, starts = cluster.events("end"), cluster.events("start")
-    assert "wall time" in ends[0]["message"]
-    assert any("SIGUSR1" in end["message"] for end in ends)
     assert [start["step"] for start in starts[1:]] == [end["step"] for end in ends[:-1]]
     assert cluster.log().count(f"rescheduling job {job}") == reschedules(cluster) >= 2
     (result,) = cluster.results()

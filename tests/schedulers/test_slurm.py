@@ -22,32 +22,25 @@ def preempt_everything(cluster):
     cluster.user("sbatch", *urgent, "--wrap=true")
 
 
-def end_of(cluster, start):
-    def find():
-        return next((end for end in cluster.events("end") if end["attempt"] == start["attempt"]), None)
-
-    return cluster.wait_for(f"the end of attempt {start['attempt']}", find)
-
-
 @scenario("slurm", mostly_waits=True)
 def test_two_nodes_pass_a_time_limit_a_preemption_and_a_node_failure_exactly(cluster):
     cluster.switch_on("slow")
     job = cluster.submit("--nodes=2", "--time=1m", "train.py")
     first = cluster.wait_for_training()
     assert len(set(first["hosts"])) == 2
-    assert "wall time" in end_of(cluster, first)["message"]
+    assert "wall time" in cluster.end_of(first)["message"]
     cluster.wait_for("a requeue", lambda: show(cluster, job)["Restarts"] != "0")
     cluster.admin("scontrol", "update", f"JobId={job}", "TimeLimit=30")
 
     second = cluster.wait_for_training(first["attempt"])
-    assert second["step"] == end_of(cluster, first)["step"]
+    assert second["step"] == cluster.end_of(first)["step"]
     preempt_everything(cluster)
-    assert "SIGTERM" in end_of(cluster, second)["message"]
+    assert "SIGTERM" in cluster.end_of(second)["message"]
 
     third = cluster.wait_for_training(second["attempt"])
-    assert third["step"] == end_of(cluster, second)["step"]
+    assert third["step"] == cluster.end_of(second)["step"]
     cluster.crash(third["hosts"][1])
-    cluster.wait_for("the survivor's save", lambda: end_of(cluster, third)["crashed"])
+    cluster.wait_for("the survivor's save", lambda: cluster.end_of(third)["crashed"])
     cluster.switch_off("slow")
 
     state, requeues = ending(cluster, job)
@@ -77,7 +70,7 @@ def test_the_example_on_two_nodes_survives_preemption_without_grace_and_stays_ca
     preempt_everything(cluster)
     second = cluster.wait_for_training(first["attempt"])
     assert "DUE TO PREEMPTION" in cluster.log()
-    assert second["step"] == end_of(cluster, first)["step"]
+    assert second["step"] == cluster.end_of(first)["step"]
 
     cluster.user("scancel", job)
     assert ending(cluster, job) == ("CANCELLED", 1)
