@@ -16,7 +16,8 @@ pytestmark = pytest.mark.xdist_group("huggingface")
 
 @pytest.fixture(autouse=True)
 def libraries(preload):
-    preload("datasets", "fine_tune", "transformers.models.gpt2.modeling_gpt2")
+    parts = ("auto.modeling_auto", "auto.tokenization_auto", "gpt2.modeling_gpt2", "gpt2.tokenization_gpt2")
+    preload("datasets", "transformers.optimization", *(f"transformers.models.{part}" for part in parts))
 
 
 def save_tiny_gpt2(folder):
@@ -35,6 +36,10 @@ def fine_tuning(cfg):
     class Watched(fine_tune.FineTune):
         def on_before_update(self):
             at("forward", step=self.step)
+
+        def validation_step(self, batch):
+            with torch.compiler.set_stance("force_eager"):  # A second graph would only cost time.
+                return super().validation_step(batch)
 
     # Dynamo and AOT autograd are the real ones. Only Inductor's C++ is left out, which takes minutes.
     torch.compiler.set_stance(force_backend="aot_eager")

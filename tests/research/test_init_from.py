@@ -81,7 +81,8 @@ def test_a_checkpoint_of_lightning_s_own_trainer_loads(tmp_path):
     trainer = lightning.Trainer(accelerator="cpu", logger=False, default_root_dir=tmp_path)
     trainer.strategy.connect(module)
     trainer.save_checkpoint(tmp_path / "last.ckpt", weights_only=False)
-    assert "\n" not in load(model := Net(8), tmp_path / "last.ckpt")
+    model = Net(8)
+    assert "\n" not in load(model, tmp_path / "last.ckpt")
     assert_equal(model.state_dict(), module.net.state_dict())
 
 
