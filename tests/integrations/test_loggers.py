@@ -15,6 +15,7 @@ import pytest
 from harness import Fault, Toy, at, hang, kill, raises, send
 
 from hardy.record import loggers as loggers_module
+from hardy.record import wandb_files
 
 NAMES = ("train/loss", "lr", "val/loss")
 
@@ -208,9 +209,14 @@ def wandb_stand_in():
     def init(id, resume, **_):
         assert id and resume == "allow" and threading.current_thread() is not threading.main_thread()
         remote = Remote()
-        remote._run_id = id
+        remote._run_id, summary = id, {}
+        if (file := Path(f"remote-{id}")).exists():  # The kill took all but three steps with it.
+            file.write_text("".join(file.read_text().splitlines(keepends=True)[:3]))
+            summary["trainer/global_step"] = 3
         return SimpleNamespace(
             id=id,
+            offline=False,
+            summary=summary,
             config=SimpleNamespace(update=lambda *_, **__: None),
             log=lambda row: remote.log_metrics(row, row["trainer/global_step"]),
             finish=lambda exit_code: remote.finalize(f"exit {exit_code}"),
@@ -222,8 +228,34 @@ def wandb_stand_in():
     return adapter.WandbLogger(project="toy")
 
 
-def test_weights_and_biases_resumes_its_run_and_finishes_it(warm_jobs):
+def test_weights_and_biases_resumes_its_run_gets_what_a_kill_lost_and_is_finished(warm_jobs):
     job = warm_jobs(logging_to(wandb_stand_in))
     assert job.run(1, [once_sent(6), kill(step=7)]).code == 0, job.log
     assert_level(received(job), job)
     assert (job.folder / "final").read_text() == "exit 0"
+
+
+def test_offline_weights_and_biases_holds_each_step_once_after_a_kill(warm_jobs):
+    pytest.importorskip("wandb")
+
+    class Wordy(Toy):
+        def configure_loggers(self):
+            from lightning.pytorch.loggers import WandbLogger
+
+            return WandbLogger(project="toy", offline=True)
+
+        def on_before_update(self):  # So that some steps reach the file, which is written in blocks.
+            self.log("x" * 10_000, 1.0)
+
+    def once_written(value):
+        while sum(file.stat().st_size for file in Path().glob("wandb/offline-run-*/*.wandb")) < 32768:
+            time.sleep(0.02)
+        return value
+
+    job, faults = warm_jobs(Wordy), [once_sent(9), Fault("forward", once_written, step=10), kill(step=11)]
+    quiet = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(job.folder)}
+    assert job.run(1, faults, env=quiet).code == 0, job.log
+    files = sorted(job.folder.glob("wandb/offline-run-*/*.wandb"))
+    assert len(files) == 2 and files[0].name == files[1].name
+    before, after = (list(wandb_files.steps(file.read_bytes())) for file in files)
+    assert before and before + after == list(range(1, 40))

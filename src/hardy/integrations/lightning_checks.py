@@ -31,7 +31,7 @@ _INSTEAD = {
     "save_checkpoint": "see the settings under trainer.checkpoint",
     "checkpoint_callback": "see the settings under trainer.checkpoint",
 }
-_PACKAGES = ("lightning", "pytorch_lightning", "torch", "builtins")
+_PACKAGES = ("lightning", "pytorch_lightning", "torch")
 
 
 def is_lightning(thing: object, kind: str) -> bool:
@@ -48,7 +48,8 @@ def defines(owner: object, name: str) -> bool:
 
 
 def _is_users(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] not in _PACKAGES or ".demos." in kind.__module__
+    is_library = kind.__module__.partition(".")[0] in _PACKAGES and ".demos." not in kind.__module__
+    return kind is not object and not is_library
 
 
 def refuse_unsupported(module: Any, datamodule: Any, called: tuple[str, ...]) -> None:

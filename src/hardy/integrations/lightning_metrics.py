@@ -73,14 +73,14 @@ class MetricStates:
     def load(self, pooled: Mapping[str, Any], own: Mapping[str, Any]) -> None:
         for path, metric in self.by_path.items():
             Metric.reset(metric)  # A wrapper's own would also reset the metrics inside it.
+            # An error in the middle of `forward` leaves these the other way.
+            metric._to_sync, metric._should_unsync, metric._enable_grad = metric.sync_on_compute, True, False
             if entry := pooled.get(path) or own.get(path):
                 self._put(path, entry, is_pooled=path in pooled)
 
     def _put(self, path: str, entry: Mapping[str, Any], is_pooled: bool) -> None:
         metric = self.by_path[path]
         metric._update_count, metric._computed = entry["updates"], None
-        # An error in the middle of `forward` leaves these the other way.
-        metric._to_sync, metric._should_unsync, metric._enable_grad = metric.sync_on_compute, True, False
         for name, state in entry["states"].items():
             if isinstance(state, list):
                 device = "cpu" if metric.compute_on_cpu else metric.device

@@ -96,8 +96,11 @@ class LoggerFeed:
         if identity["place"] == known.get("place") and not self._tracker.is_empty():
             self._bookmark = earlier | self._bookmark
         self._sent, self._sent_names = self._bookmark.get("step", -1), self._bookmark.get("names", [])
+        was_cut_short = self._sent >= 0 and not self._bookmark.get("complete")
         self._write_bookmark()
         self._tracker.open()
+        if was_cut_short and (last := self._tracker.last_delivered()) is not None and last < self._sent:
+            self._sent, self._sent_names = last, []
         self._is_open = True
         self._try(self._send_config)
 

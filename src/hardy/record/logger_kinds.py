@@ -10,8 +10,10 @@ import time
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from hardy.record import wandb_files
 from hardy.storage import open_folder
 from hardy.text import redact
 
@@ -44,6 +46,10 @@ class Tracker:
 
     def open(self) -> None:
         getattr(self.logger, "experiment", None)
+
+    def last_delivered(self) -> int | None:
+        """After a kill: the last step that got past its client's buffers, if it can tell."""
+        return None
 
     def forget_after(self, step: int) -> int | None:
         """Take back the later values. Returns the last step that it may still hold, or None if it cannot."""
@@ -105,6 +111,13 @@ class WeightsAndBiases(Tracker):
         chosen = options["id"] or os.environ.get("WANDB_RUN_ID") or earlier.get("place")
         options["id"] = self.logger._id = chosen or secrets.token_hex(4)
         return {"place": options["id"]}
+
+    def last_delivered(self) -> int:
+        run = self.logger.experiment
+        if not run.offline:
+            return int(run.summary.get(wandb_files.STEP_KEY, -1))
+        files = Path(run.dir).parents[1].glob(f"offline-run-*-{run.id}/*.wandb")
+        return max(map(wandb_files.last_step, files), default=-1)
 
     def finalize(self, status: str) -> None:
         super().finalize(status)
