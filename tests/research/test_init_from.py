@@ -12,7 +12,7 @@ import torch
 from harness import Toy, send
 from harness.toy import Net
 from omegaconf import OmegaConf
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from hardy.checkpoint.weights import initialise, read_weights
@@ -160,3 +160,22 @@ def test_a_part_that_the_user_compiled_is_saved_under_its_plain_name(jobs):
     assert "_orig_mod" not in (job.checkpoints[-1] / "manifest.json").read_text()
     job.trainer = Toy
     assert job.run(1, trainer__max_steps=3).result["step"] == 3
+
+
+class Distilling(Toy):
+    def configure_model(self):
+        self.teacher = Net(8).requires_grad_(False).eval()
+        return super().configure_model()
+
+    def training_step(self, batch):
+        return super().training_step(batch | {"y": self.teacher(batch["x"])})
+
+
+def test_a_frozen_teacher_that_is_left_out_is_built_again(jobs):
+    calm, stopped = (
+        jobs(Distilling, trainer__checkpoint__exclude=["teacher"], trainer__max_steps=3) for _ in range(2)
+    )
+    assert stopped.run(1, [send(signal.SIGTERM, step=1)]).state == calm.run(1).state
+    assert not any(
+        "teacher" in name for name in load_file(next(stopped.checkpoints[-1].glob("*.safetensors")))
+    )

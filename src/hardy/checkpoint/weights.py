@@ -109,7 +109,7 @@ def _read_file(file: Folder) -> Any:
 
 def _stand_in(name: str) -> type:
     # torch's loader puts items only into the plain kinds of dict.
-    body = {"__new__": lambda *_: OrderedDict()} if name.lower().endswith("dict") else {}
+    body: dict[str, Any] = {"__new__": lambda *_: OrderedDict()} if name.lower().endswith("dict") else {}
     return type("Ignored", (_Ignored,), body)
 
 
