@@ -17,6 +17,7 @@ import time
 import warnings
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median, pstdev
@@ -29,11 +30,14 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.utils.data import DataLoader
 
 from hardy import Trainer
+from hardy.checkpoint.interval import Timetable
 from hardy.record.history import read_events
 from hardy.storage import open_folder
 
 BATCH = 32
 WARM_UP_STEPS = 2
+QUIET_STEPS = 8
+"""Between the end of one save and the start of the next. They tell what a step takes when nothing is saved."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,6 @@ class Case:
     layers: int
     threads: int
     rounds: int
-    period: float = 0.0
-    """Seconds between saves: enough for a save and some undisturbed steps."""
 
     @property
     def width(self):
@@ -81,9 +83,9 @@ def state_of(model, optimizer):
 
 
 class Base(Trainer):
-    def __init__(self, case, report, name, every):
+    def __init__(self, case, report, name):
         settings = {"run_dir": str(case.folder / name), "accelerator": "cpu", "max_steps": 10**6}
-        super().__init__({"trainer": settings | {"checkpoint": {"every": every, "keep": 1}}})
+        super().__init__({"trainer": settings | {"checkpoint": {"every": "24h", "keep": 1}}})
         self.case, self.report = case, report
 
     def configure_model(self):
@@ -105,15 +107,22 @@ class Timed(Base):
     """Notes when each step begins. Whatever a save does to any step shows in those times."""
 
     def on_fit_start(self):
-        self.beginnings, self.was_saving = [], []
+        self.beginnings, self.was_saving, self.quiet_steps, self.begun = [], [], 0, 0
 
     def training_step(self, batch):
         if self.step >= WARM_UP_STEPS:
             self.beginnings.append(time.time())
             self.was_saving.append(self.is_saving())
-            if not any(self.was_saving[-3:]) and self.count_saves() > self.case.rounds:
+            self.quiet_steps = 0 if self.was_saving[-1] else self.quiet_steps + 1
+            if self.quiet_steps >= QUIET_STEPS and self.begun > self.case.rounds:
                 self.report(self.summary())
         return self.model(batch)
+
+    def is_due(self):
+        return self.quiet_steps > QUIET_STEPS
+
+    def note_save(self):
+        self.quiet_steps, self.begun = 0, self.begun + bool(self.step)
 
     def summary(self):
         spans, steps = self.spans(), list(pairwise(self.beginnings))
@@ -135,48 +144,42 @@ class Timed(Base):
 
 class WithHardy(Timed):
     def __init__(self, case, report):
-        super().__init__(case, report, "hardy", case.period)
-        self.seen = set()
+        super().__init__(case, report, "hardy")
+        # No fixed interval would leave as many quiet steps on every disk.
+        Timetable.is_time, Timetable.restart_clock = self.is_due, self.note_save
 
     def is_saving(self):  # Removing the checkpoint before counts too.
         return any(thread.name == "hardy-save" for thread in threading.enumerate())
 
-    def count_saves(self):
-        self.seen |= {file.parent.name for file in Path(self.run_dir).glob("checkpoints/*/manifest.json")}
-        return sum(not name.startswith("step-00000000") for name in self.seen)
-
+    @cached_property
     def saves(self):
-        time.sleep(1.5)  # For the events to be flushed.
+        time.sleep(2)  # For the events to be flushed.
         events = read_events(open_folder(self.run_dir))
-        return [
-            event for event in events if event["kind"] == "checkpoint" and event["time"] < self.beginnings[-1]
-        ][1:]
+        return [event for event in events if event["kind"] == "checkpoint" and event["step"]]
 
     def spans(self):
-        return [(save["time"] - save["seconds"], save["time"]) for save in self.saves()]
+        return [(save["time"] - save["seconds"], save["time"]) for save in self.saves]
 
     def summary(self):
-        return super().summary() | {"pause": median(save["pause"] for save in self.saves()[1:])}
+        return super().summary() | {"pause": median(save["pause"] for save in self.saves[1:])}
 
 
 class WithAsyncSave(Timed):
     def __init__(self, case, report):
-        super().__init__(case, report, "host", "24h")
-        self.done, self.due, self.saving = [], 0.0, Future()
+        super().__init__(case, report, "host")
+        self.done, self.saving = [], Future()
         self.saving.set_result(None)
 
     def is_saving(self):
         return not self.saving.done()
 
-    def count_saves(self):
-        return len(self.done)
-
     def spans(self):
         return self.done
 
     def on_after_update(self):
-        if len(self.was_saving) >= 3 and not any(self.was_saving[-3:]) and (began := time.time()) > self.due:
-            self.due, folder = began + self.case.period, self.case.folder / f"dcp-{len(self.done)}"
+        if self.is_due():
+            self.note_save()
+            began, folder = time.time(), self.case.folder / f"dcp-{self.begun}"
             self.saving = dcp.async_save(state_of(self.model, self.optimizers[0]), checkpoint_id=folder)
             self.saving.add_done_callback(lambda _: self.done.append((began, time.time())))
 
@@ -185,7 +188,7 @@ class Resumed(Base):
     """Times all of a resume: the manifest, new memory for the optimizer, reading, checking and applying."""
 
     def __init__(self, case, report):
-        super().__init__(case, report, "hardy", "24h")
+        super().__init__(case, report, "hardy")
 
     def on_fit_start(self):
         assert self.step, "Nothing was loaded."
@@ -197,7 +200,7 @@ def load_with_dcp(case, report):
     model = Stack(case)
     state = state_of(model, adamw(model))
     began = time.time()
-    dcp.load(state, checkpoint_id=case.folder / "dcp-0")
+    dcp.load(state, checkpoint_id=case.folder / "dcp-1")
     report({"seconds": time.time() - began})
 
 
@@ -268,16 +271,11 @@ def measure_hardy(case):
 def compare(case):
     """Rows of: what, hardy's figure, the yardstick's name and figure, the unit, the largest ratio allowed."""
     raw = measure(write_raw, case)["seconds"]
-    case = replace(case, period=1 + min(1.5 * raw, 6 * case.mib / 1024) + 3 * case.mib / 1024)
     ours, theirs = measure_hardy(case), measure(WithAsyncSave, case)
     their_load = measure_load(load_with_dcp, case)["seconds"]
     extra = ours["peak"] - measure(train_without_saving, case)["peak"]
-    small = replace(
-        case, folder=case.folder.with_name("small"), mib=case.mib / 10, period=1 + case.period / 10
-    )
-    many = replace(
-        small, folder=case.folder.with_name("many"), layers=10 * case.layers, period=2 * small.period
-    )
+    small = replace(case, folder=case.folder.with_name("small"), mib=case.mib / 10)
+    many = replace(small, folder=case.folder.with_name("many"), layers=10 * case.layers)
     tenth, tenfold = measure_hardy(small), measure_hardy(many)
     rows = [
         ("Training time lost per save", ours["lost"], "`async_save`", theirs["lost"], "s", 0.1),
@@ -295,6 +293,10 @@ def compare(case):
         f"one save's time lost by {ours['noise']:.3f} s. The first save, which touches new memory, is left "
         f"out: it lost {ours['first lost']:.2f} s with hardy and {theirs['first lost']:.2f} s with `async_save`."
     )
+    if ours["noise"] > 0.1 * theirs["lost"]:
+        notes += (
+            " **That variation is larger than the target for time lost, so the first row proves nothing.**"
+        )
     return rows, notes
 
 

@@ -13,6 +13,8 @@ from hardy.errors import UsageError
 from hardy.text import redact
 
 _BLOCK_BYTES = 16 << 20
+_SLOWEST_UPLOAD = 256 << 10
+"""Bytes a second."""
 _DRAFT = re.compile(r"\.[0-9a-f]{12}\.tmp")
 _HOPELESS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError")
 _EXTRAS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
@@ -60,6 +62,10 @@ class Folder:
             return sorted(os.listdir(self.path))
         except (FileNotFoundError, NotADirectoryError):
             return []
+
+    def stored_names(self) -> list[str]:
+        """The same, less the folders that an object store goes on listing after their last file is removed."""
+        return self.names()
 
     def size(self, name: str = "") -> int | None:
         """The size of a plain file, or None if there is none by that name."""
@@ -135,7 +141,7 @@ class Folder:
 
     def remove_drafts(self) -> None:
         """What killed writers have left directly inside."""
-        for name in filter(_DRAFT.fullmatch, self.names() if self.is_local else ()):
+        for name in filter(_DRAFT.fullmatch, self.names()):
             self.remove(name)
 
     def remove(self, name: str) -> None:
@@ -188,20 +194,9 @@ class RemoteFolder(Folder):
             raise UsageError(f"{redact(url)} needs a package that is not installed. {fix}") from None
         except ValueError:
             raise UsageError(f"{redact(url)} is not a path, and fsspec knows no '{scheme}://'.") from None
-        options = kind._get_kwargs_from_urls(url)
-        if hasattr(kind, "call_s3"):
-            if re.match(r"\w+://[^/:]*:[^@]*@", url):  # The client would quote it in every error.
-                raise UsageError(
-                    f"{redact(url)} has credentials in it, which S3 does not take from a URL. "
-                    "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or use a profile."
-                )
-            # The retries of s3fs and botocore multiply, and one call could outlast hardy's own deadline.
-            configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-            options["config_kwargs"] = {"retries": {"mode": "standard", "total_max_attempts": 3}} | configured
         # A cached listing never expires, and a cached instance does not survive a fork.
-        fs = kind(**options, use_listings_cache=False, skip_instance_cache=True)
-        if hasattr(kind, "call_s3"):
-            fs.retries = 2
+        options = kind._get_kwargs_from_urls(url) | {"use_listings_cache": False, "skip_instance_cache": True}
+        fs = _connect_to_s3(kind, url, options) if hasattr(kind, "call_s3") else kind(**options)
         return cls(fs, kind._strip_protocol(url), scheme)
 
     def __str__(self) -> str:
@@ -221,6 +216,11 @@ class RemoteFolder(Folder):
         except (FileNotFoundError, NotADirectoryError):
             return []
         return sorted({path.rpartition("/")[2] for path in paths if path != self.path})
+
+    def stored_names(self) -> list[str]:
+        with _as_os_error():
+            files = [path.partition(f"{self.path}/")[2] for path in self._fs.find(self.path)]
+        return sorted({file.partition("/")[0] for file in files if file and not file.endswith("/")})
 
     def size(self, name: str = "") -> int | None:
         try:
@@ -283,8 +283,8 @@ class RemoteFolder(Folder):
             self._fs.rm_file(self._at(name))
 
     def remove_all(self) -> None:
+        self.remove_drafts()
         with _as_os_error():
-            self._abort_uploads()
             for path in self._fs.find(self.path):
                 self._fs.rm_file(path)
         with suppress(Exception):  # Only stores with real folders have one left to remove.
@@ -300,19 +300,43 @@ class RemoteFolder(Folder):
     def _is_s3(self) -> bool:
         return hasattr(self._fs, "call_s3")
 
-    def _abort_uploads(self) -> None:
+    def remove_drafts(self) -> None:
         """A killed upload leaves parts that no listing shows and that are billed for."""
         if self._is_s3:
             bucket, _, prefix = self.path.partition("/")
-            with suppress(PermissionError):
+            with suppress(PermissionError, FileNotFoundError), _as_os_error():
                 found = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{prefix}/")
                 for upload in found.get("Uploads", []):
-                    self._fs.call_s3(
-                        "abort_multipart_upload",
-                        Bucket=bucket,
-                        Key=upload["Key"],
-                        UploadId=upload["UploadId"],
-                    )
+                    if (key := upload["Key"]).rpartition("/")[0] == prefix:
+                        self._fs.call_s3(
+                            "abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload["UploadId"]
+                        )
+
+
+def _connect_to_s3(kind: Any, url: str, options: dict[str, Any]) -> Any:
+    """A client whose every call ends, and soon enough for hardy's own deadline to count."""
+    from fsspec.config import conf
+
+    if re.match(r"\w+://[^/:]*:[^@]*@", url):  # The client would quote it in every error.
+        raise UsageError(
+            f"{redact(url)} has credentials in it, which S3 does not take from a URL. "
+            "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or use a profile."
+        )
+    settings = {"retries": {"mode": "standard", "total_max_attempts": 3}, "read_timeout": kind.read_timeout}
+    settings |= conf.get("s3", {}).get("config_kwargs", {})
+    fs = kind(**options, config_kwargs=settings)
+    fs.retries = 2  # These multiply with botocore's.
+    pipe_file, call_s3 = fs.pipe_file, fs.call_s3
+
+    # The read timeout starts once the body is sent, so an upload to a stalled server would never end.
+    def limit(body: bytes) -> float:
+        return 4 * float(settings["read_timeout"] or 60) + len(body) / _SLOWEST_UPLOAD
+
+    fs.pipe_file = lambda path, data, **named: pipe_file(path, data, **named, timeout=limit(data))
+    fs.call_s3 = lambda method, *args, **named: call_s3(
+        method, *args, **named, timeout=limit(named["Body"]) if "Body" in named else None
+    )
+    return fs
 
 
 class _RemoteReader(io.RawIOBase):
@@ -344,6 +368,8 @@ def _as_os_error() -> Iterator[None]:
     """Each store's client has its own exceptions. Callers need to know only OSError."""
     try:
         yield
+    except TimeoutError as error:  # fsspec's has no message.
+        raise TimeoutError(str(error) or "The store did not answer in time") from error
     except OSError:
         raise
     except Exception as error:

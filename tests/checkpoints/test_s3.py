@@ -142,9 +142,13 @@ def test_a_job_killed_during_an_upload_leaves_nothing_visible_and_no_orphan(jobs
 
 def test_a_stale_listing_loses_no_step_and_passes_no_partial_save_off_as_damage(jobs, url, undisturbed):
     def hide(*words):
+        def shown(names):
+            return [name for name in names if not any(word in name for word in words)]
+
         def lag():
-            names = RemoteFolder.names
-            RemoteFolder.names = lambda self: [n for n in names(self) if not any(word in n for word in words)]
+            names, stored = RemoteFolder.names, RemoteFolder.stored_names
+            RemoteFolder.names = lambda self: shown(names(self))
+            RemoteFolder.stored_names = lambda self: shown(stored(self))
             expose_storage()
 
         return lag

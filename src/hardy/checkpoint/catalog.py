@@ -62,7 +62,7 @@ class Catalog:
 
     def list(self, hint: str | None = None) -> Listing:
         """`hint` names a checkpoint that a stale listing may not show yet."""
-        entries = self.root.names()
+        entries = self.root.stored_names()
 
         def named(prefix: str) -> set[Name]:
             found = (Name.parse(entry.removeprefix(prefix)) for entry in entries if entry.startswith(prefix))
@@ -90,6 +90,7 @@ class Catalog:
         self.folder(name).write(manifest.NAME, data)
         with suppress(OSError):  # With its manifest, the checkpoint counts.
             self.unmark(name)
+            self.folder(name).remove_drafts()  # Of a write that had to be tried again.
 
     def delete(self, name: Name) -> None:
         if self.root.is_link(str(name)):  # What it leads to is not ours.
