@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 
-import psutil
 from matrix.workload import RANKS, Workload
 
 FRUITLESS_ATTEMPTS = 3
@@ -83,7 +82,7 @@ def _start(
 
 
 def _be_rank(train: Callable[[Workload], None], workload: Workload, variables: dict[str, object]) -> None:
-    os.setsid()
+    os.setpgid(0, 0)  # Not a new session, which on Linux would escape `nice`.
     os.environ.update({name: str(value) for name, value in variables.items()})
     os.chdir(workload.folder)
     tempfile.tempdir = str(workload.folder)
@@ -114,10 +113,8 @@ def _stop(ranks: list[BaseProcess], grace: float) -> None:
                 os.killpg(rank.pid, signal.SIGTERM)
     while any(rank.exitcode is None for rank in ranks) and time.monotonic() < deadline:
         time.sleep(0.02)
-    sessions = {rank.pid for rank in ranks}
-    for pid in psutil.pids():  # Loader workers outlive their rank, and may have groups of their own.
-        with suppress(OSError):
-            if os.getsid(pid) in sessions:
-                os.kill(pid, signal.SIGKILL)
     for rank in ranks:
+        with suppress(ProcessLookupError):
+            os.killpg(rank.pid, signal.SIGKILL)  # Loader workers can outlive their rank.
+        rank.kill()
         rank.join()
