@@ -63,7 +63,8 @@ class Source:
                 if self.loader.num_workers:
                     self._reader.pack = lambda data: pickle.loads(pickle.dumps(data))
                     seeds.seed_all(seeds.at(task.key, 0))
-                    (self.loader.worker_init_fn or int)(0)
+                    if self.loader.worker_init_fn is not None:
+                        self.loader.worker_init_fn(0)
             reply = self._reader.read(task, lambda _: None)
             return reply._replace(data=self._reader.pack(reply.data))
 
@@ -148,10 +149,10 @@ class _StreamPiece:
         self._samples = self._held.samples if self._size else [self._held.samples]
 
     def _collate(self, samples: list[Any]) -> Any:
-        for restore, state in zip(
-            (torch.set_rng_state, np.random.set_state, random.setstate), self._held.randomness, strict=True
-        ):
-            restore(state)
+        of_torch, of_numpy, of_random = self._held.randomness
+        torch.set_rng_state(of_torch)
+        np.random.set_state(of_numpy)
+        random.setstate(of_random)
         samples = copy.deepcopy(samples)
         return self._source.collate_fn(samples if self._size else samples[0])
 

@@ -120,7 +120,8 @@ class Stage:
         return [root / name if name else None for name in ranked]
 
     def _restore(self) -> str:
-        restorer, settings, passed = Restorer(self.machine, self._session), self._session.settings, []
+        restorer, settings = Restorer(self.machine, self._session), self._session.settings
+        passed: list[str] = []
         for folder in self._candidates:
             if folder is None and passed:  # A damaged checkpoint may have left some of its weights behind.
                 continue
@@ -190,8 +191,9 @@ class Stage:
         return found
 
     def _indices(self, batch: Batch) -> list[Any]:
+        """A stream does not say which samples it has dropped, so a batch with any may be the one."""
         is_short = self.source.is_stream and batch.load(1).drops
-        return self.target.samples() if is_short else plain_index(list(batch.indices))  # type: ignore[no-any-return]
+        return self.target.samples() if is_short else plain_index(list(batch.indices))
 
 
 def _is_placed(fault: Row) -> bool:
