@@ -158,6 +158,7 @@ def steps():
 class OnlyLoads(Timed):
     def training_step(self, batch):
         self.marks.append(time.perf_counter())
+        return self.model(batch[0]).sum() if self.step == 0 else None
 
 
 def loading():

@@ -1,3 +1,5 @@
+import multiprocessing.forkserver
+
 import pytest
 
 
@@ -36,3 +38,22 @@ def undisturbed(tmp_path_factory):
         return known[key]
 
     return state
+
+
+@pytest.fixture(scope="session")
+def fork_servers():
+    return {}
+
+
+@pytest.fixture
+def preload(fork_servers, monkeypatch):
+    """`preload(*modules)` has this test's ranks forked from a server that imported those once."""
+
+    def use(*modules):
+        if modules not in fork_servers:
+            fork_servers[modules] = multiprocessing.forkserver.ForkServer()
+            fork_servers[modules].set_forkserver_preload([*modules, "harness.rank"])
+        connect = fork_servers[modules].connect_to_new_process
+        monkeypatch.setattr(multiprocessing.forkserver, "connect_to_new_process", connect)
+
+    return use

@@ -1,14 +1,17 @@
 """Finding the state among a trainer's attributes."""
 
+import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 PLAIN = ("state", "rank_state")
+_FIXED = (int, float, str, bytes, tuple, frozenset, type(None))
 
 
 def plain_name(name: str) -> str:
@@ -27,14 +30,21 @@ class Before:
 
 
 class _GeneratorState:
-    def __init__(self, generator: torch.Generator) -> None:
+    """A random generator of torch, numpy or the standard library, as something with a `state_dict`."""
+
+    def __init__(self, generator: Any) -> None:
         self._generator = generator
 
-    def state_dict(self) -> dict[str, torch.Tensor]:
-        return {"state": self._generator.get_state()}
+    def state_dict(self) -> dict[str, Any]:
+        if isinstance(own := self._generator, np.random.Generator):
+            return {"state": own.bit_generator.state}
+        return {"state": own.getstate() if isinstance(own, random.Random) else own.get_state()}
 
-    def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
-        self._generator.set_state(state["state"].cpu())
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if isinstance(own := self._generator, np.random.Generator):
+            own.bit_generator.state = saved["state"]
+        else:
+            (own.setstate if isinstance(own, random.Random) else own.set_state)(saved["state"])
 
 
 class Attributes:
@@ -47,13 +57,27 @@ class Attributes:
     def is_excluded(self, name: str) -> bool:
         return any(name == prefix or name.startswith(f"{prefix}.") for prefix in self._exclude)
 
+    def refill(self, name: str, values: dict[str, Any]) -> None:
+        """Replace what `state` or `rank_state` holds. An attribute that is a second name for a value follows it."""
+        held = self.namespace[name]
+        successors = {
+            id(old): values[key] for key, old in held.items() if key in values and not isinstance(old, _FIXED)
+        }
+        for attribute, value in list(self.namespace.items()) if successors else ():
+            self.namespace[attribute] = successors.get(id(value), value)
+        held.clear()
+        held.update(values)
+
     def stateful(self) -> dict[str, Any]:
         """Everything with `state_dict` and `load_state_dict`, also directly inside a list or a dict."""
         found, seen = {}, {id(item) for item in self.managed}
         for name, value in self._candidates():
             if id(value) in seen or isinstance(value, Dataset | DataLoader | type):
                 continue
-            if isinstance(value, torch.Generator):
+            if (
+                isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState)
+                or type(value) is random.Random
+            ):
                 found[name] = _GeneratorState(value)
             elif all(
                 callable(getattr(type(value), method, None)) for method in ("state_dict", "load_state_dict")
@@ -70,6 +94,11 @@ class Attributes:
             if type(value) in (list, tuple, dict) and len(value) <= 1000:
                 for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                     yield f"{name}.{key}", item
+
+    def generators(self) -> dict[str, Any]:
+        """These are saved for each rank: they are often seeded by rank, and otherwise drift apart."""
+        found = self.stateful().items()
+        return {n: item for n, item in found if isinstance(item, _GeneratorState) and not self.is_excluded(n)}
 
     def modules(self) -> dict[str, nn.Module]:
         return {name: value for name, value in self.stateful().items() if isinstance(value, nn.Module)}

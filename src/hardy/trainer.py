@@ -1,10 +1,10 @@
 """The class that users subclass."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from omegaconf import DictConfig
@@ -23,6 +23,8 @@ from hardy.storage import open_folder
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
+
+T = TypeVar("T")
 
 
 class Trainer:
@@ -46,7 +48,7 @@ class Trainer:
             self.__device = choose_device(
                 config.settings.accelerator, self.__place, torch.cuda.device_count()
             )
-        self.__view, self.__is_built = View(), False
+        self.__view, self.__is_built, self.__is_running = View(), False, False
         self.cfg: DictConfig = config.tree
         self.state: dict[str, Any] = {}
         """Plain values and tensors to checkpoint. The same on all ranks."""
@@ -114,6 +116,7 @@ class Trainer:
 
     def fit(self) -> Result:
         """Train, or go on training. Returns only when training is complete; otherwise the process exits."""
+        self.__check_ready()
         settings = self.__config.settings
         with exit_on_error():
             if not (settings.max_epochs or settings.max_steps or settings.early_stopping.patience):
@@ -122,20 +125,15 @@ class Trainer:
                 if not self.__overrides(name):
                     raise self.__missing(name)
         self.__view = View()
-        session = self._session()
-        result = session.conduct(lambda: fitting.fit(self._recipe(), self.__view, session))
-        self.__is_built = True
-        return result
+        return self.__conduct(lambda session: fitting.fit(self._recipe(), self.__view, session))
 
     def validate(self, checkpoint: str | os.PathLike[str] | None = None) -> dict[str, float]:
         """Evaluate "latest", "best" or a path. By default: the model as it is after `fit`, else the latest."""
-        session, source = self._session(), checkpoint and os.fspath(checkpoint)
-        is_built = self.__is_built
-        metrics = session.conduct(
-            lambda: fitting.validate(self._recipe(), self.__view, session, source or None, is_built)
+        self.__check_ready()
+        source, is_built = None if checkpoint is None else os.fspath(checkpoint), self.__is_built
+        return self.__conduct(
+            lambda session: fitting.validate(self._recipe(), self.__view, session, source, is_built)
         )
-        self.__is_built = True
-        return metrics
 
     def log(self, name: str, value: float | torch.Tensor) -> None:
         """Record a number, without waiting for the device. In a step it is averaged like a returned value."""
@@ -225,6 +223,24 @@ class Trainer:
             hooks={name: getattr(self, name) for name in HOOKS if self.__overrides(name)},
             fabric=lambda: self.fabric,
         )
+
+    def __check_ready(self) -> None:
+        if "cfg" not in vars(self) or "rank_state" not in vars(self):
+            with exit_on_error():
+                raise UsageError(f"{type(self).__name__}.__init__ must call super().__init__(cfg).")
+        if self.__is_running:
+            raise UsageError(
+                "fit() and validate() cannot be called from a hook or a step. See trainer.validation.every_steps."
+            )
+
+    def __conduct(self, work: Callable[[Session], T]) -> T:
+        session, self.__is_running = self._session(), True
+        try:
+            result = session.conduct(lambda: work(session))
+        finally:
+            self.__is_running = False
+        self.__is_built = True
+        return result
 
     def __overrides(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not getattr(Trainer, name)

@@ -6,6 +6,8 @@ import os
 import pickle
 import sys
 
+import numpy as np
+import pytest  # noqa: F401  A rank imports its test's module.
 import torch
 import torch._dynamo  # Every optimizer imports it.
 
@@ -23,6 +25,8 @@ def plain(value):
         return str(tensor.dtype), tuple(tensor.shape), tensor.reshape(-1).view(torch.uint8).numpy().tobytes()
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return value.tolist()
     return [plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 

@@ -1,4 +1,3 @@
-import multiprocessing.forkserver
 import sys
 from pathlib import Path
 
@@ -6,25 +5,6 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT / "examples"))
-
-
-@pytest.fixture(scope="session")
-def fork_servers():
-    return {}
-
-
-@pytest.fixture
-def preload(fork_servers, monkeypatch):
-    """`preload(*modules)` has this test's ranks forked from a server that imported those once."""
-
-    def use(*modules):
-        if modules not in fork_servers:
-            fork_servers[modules] = multiprocessing.forkserver.ForkServer()
-            fork_servers[modules].set_forkserver_preload([*modules, "harness.rank"])
-        connect = fork_servers[modules].connect_to_new_process
-        monkeypatch.setattr(multiprocessing.forkserver, "connect_to_new_process", connect)
-
-    return use
 
 
 @pytest.fixture

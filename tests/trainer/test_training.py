@@ -2,12 +2,15 @@
 
 import copy
 import math
+import random
 import signal
+import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Fault, Samples, Toy, at, kill, send
+from harness import Fault, Samples, Toy, at, kill, raises, send
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, WeightedRandomSampler
@@ -83,7 +86,9 @@ def test_a_step_budget_ends_mid_epoch_with_a_validation(job):
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed", "bf16-true", "64-true"])
-def test_every_precision_resumes_to_the_same_bits(jobs, precision):
+def test_every_precision_resumes_to_the_same_bits(jobs, preload, precision):
+    preload("lightning.fabric")
+
     class Checked(Toy):
         def training_step(self, batch):
             assert batch["x"].dtype == {"bf16-true": torch.bfloat16, "64-true": torch.float64}.get(
@@ -280,6 +285,13 @@ def test_state_made_in_on_fit_start_is_restored(jobs):
     ("method", "result", "words"),
     [
         ("configure_model", lambda _: "net", "must return a torch.nn.Module, not str"),
+        ("configure_model", lambda _: nn.LazyLinear(1), "Call the model once"),
+        (
+            "train_dataloader",
+            lambda _: type("Own", (DataLoader,), {"__iter__": lambda _: 0})(Samples(5)),
+            "overrides __iter__",
+        ),
+        ("on_fit_start", lambda trainer: trainer.validate(), "cannot be called from a hook"),
         ("train_dataloader", lambda _: Samples(5), "must return a torch DataLoader, not Samples"),
         ("train_dataloader", lambda _: DataLoader(Samples(0)), "gave no batch"),
         ("configure_optimizers", lambda _: None, "where an optimizer belongs"),
@@ -299,3 +311,76 @@ def test_state_made_in_on_fit_start_is_restored(jobs):
 def test_a_mistake_in_the_trainer_is_named_once_with_exit_code_2(jobs, method, result, words):
     outcome = jobs(type("Mistaken", (Toy,), {method: result})).run(2)
     assert (outcome.code, outcome.log.count(words), "Traceback" in outcome.log) == (2, 1, False)
+
+
+class SelfShuffling:
+    def __init__(self):
+        self.batches, self.rng, self.passes = (
+            [list(range(n, n + 5)) for n in range(0, 50, 5)],
+            random.Random(1),
+            0,
+        )
+
+    def __iter__(self):
+        random.shuffle(self.batches)
+        self.rng.shuffle(self.batches)
+        self.passes += 1
+        return iter(self.batches[self.passes :])
+
+
+def test_a_sampler_that_changes_itself_resumes_and_rolls_back_exactly(jobs):
+    class Bucketed(Toy):
+        def train_dataloader(self):
+            return DataLoader(Samples(50), batch_sampler=SelfShuffling())
+
+    spoil = Fault("after update", lambda trainer: trainer.model.last.bias.data.fill_(math.nan), 1, step=9)
+    outcome = jobs(Bucketed).run(2, [kill(1, step=2), kill(0, step=7), spoil, kill(1, step=11)])
+    assert outcome.state == jobs(Bucketed).run(2).state
+    assert outcome.result["step"] == 5 + 4 + 4
+
+
+def test_second_names_own_generators_and_growing_buffers_are_resumed(jobs):
+    class Unusual(Toy):
+        def configure_model(self):
+            model = super().configure_model()
+            self.history = self.rank_state["history"] = []
+            self.generators = [np.random.default_rng(self.rank), np.random.RandomState(0), random.Random(0)]
+            model.register_buffer("seen", torch.zeros(0))
+            return model
+
+        def training_step(self, batch):
+            self.history.append(sum(float(generator.random()) for generator in self.generators))
+            self.model.seen = torch.cat([self.model.seen, torch.ones(1)])
+            return super().training_step(batch)
+
+    states = jobs(Unusual).run(2, [raises(RuntimeError("once"), 1, step=3), kill(1, step=9)]).states
+    assert states == jobs(Unusual).run(2).states
+    assert len({draw for state in states for draw in state["rank_state"]["history"]}) == 2 * 21
+    assert states[0]["model"]["seen"][1] == (21,)
+
+
+def test_a_hook_that_changes_what_no_checkpoint_holds_is_warned_of_once(jobs):
+    class Forgetful(Toy):
+        def on_epoch_start(self):
+            self.model.first[3].p = 0.1 * (self.epoch + 2)
+            self.late = nn.Linear(1, 1)
+
+    log = jobs(Forgetful).run(1).log
+    assert (
+        log.count("on_epoch_start changed self.model.first.3.p")
+        == log.count("added or removed self.late")
+        == 1
+    )
+    assert "WARNING" not in jobs().run(1).log
+
+
+@pytest.mark.parametrize(
+    ("method", "body", "words"),
+    [
+        ("training_step", lambda *_: None, "Is a return missing?"),
+        ("on_epoch_end", lambda _: sys.exit(0), "sys.exit() was called"),
+    ],
+)
+def test_a_run_that_has_not_trained_never_exits_0(jobs, method, body, words):
+    job = jobs(type("Mistaken", (Toy,), {method: body}))
+    assert (job.run(2).code, words in job.status["reason"]) == (1, True)

@@ -69,6 +69,7 @@ class RunState:
         self._parts, self._attributes, self._rank, self._device = parts, parts.attributes, rank, device
         self._optimizers = [OptimizerState(optimizer) for optimizer in parts.optimizers]
         self._homeless: dict[str, Any] = {}
+        self._first_shapes = self._buffer_shapes()
         self._never_finite: set[str] = set()
         self._never_finite = set(self.bad_weights())  # Such as a mask of -inf.
 
@@ -78,7 +79,12 @@ class RunState:
         """Whether a single rank could not save for all."""
         is_streaming = self._parts.is_sharded and self._parts.feed is not None and self._parts.feed.position
         is_zero = any(optimizer.is_sharded for optimizer in self._optimizers)
-        return bool(self._attributes.namespace["rank_state"] or is_streaming or is_zero)
+        return bool(
+            self._attributes.namespace["rank_state"]
+            or self._attributes.generators()
+            or is_streaming
+            or is_zero
+        )
 
     def capture(self, before: Before | None = None) -> Captured:
         parts, before = self._parts, before or Before()
@@ -87,12 +93,12 @@ class RunState:
         pairs = [optimizer.capture(names) for optimizer in self._optimizers]
         position = parts.feed and parts.feed.position
         plain = self._attributes.namespace | before.values
-        encoder, own_encoder = Encoder(), Encoder()
+        encoder, own_encoder, generators = Encoder(), Encoder(), self._attributes.generators()
         shared = {
             "attributes": {
                 name: encoder.encode(self._state_of(name, item, before), name)
                 for name, item in self._attributes.stateful().items()
-                if not self._attributes.is_excluded(name)
+                if not self._attributes.is_excluded(name) and name not in generators
             },
             "state": encoder.encode(plain["state"], "self.state"),
         }
@@ -105,6 +111,9 @@ class RunState:
             "in_eval": [
                 name for name, m in self._attributes.submodules() if not modes.get(id(m), m.training)
             ],
+            "resized": [
+                n for n, shape in self._buffer_shapes(before).items() if shape != self._first_shapes.get(n)
+            ],
             "schedule": parts.schedule.state_dict(),
             "scaler": parts.scaler.state_dict(),
             "progress": vars(parts.progress),
@@ -114,6 +123,9 @@ class RunState:
         own = None
         if self.has_own_part():
             mine = {"rank_state": plain["rank_state"], "stream": position if parts.is_sharded else None}
+            mine["generators"] = {
+                name: self._state_of(name, item, before) for name, item in generators.items()
+            }
             own = own_encoder.encode(mine | {"shards": [pair[1] for pair in pairs]}, f"rank{self._rank}")
             stable |= set(tensor_keys(own["shards"]))
         weights = (self._weights().keys() - self._never_finite) & encoder.tensors.keys()
@@ -131,6 +143,10 @@ class RunState:
             ):
                 state[plain_name(key)] = value
         return state
+
+    def _buffer_shapes(self, before: Before | None = None) -> dict[str, object]:
+        found = {name: module._buffers[own] for name, module, own in self._attributes.buffer_slots()}
+        return {name: getattr(t, "shape", None) for name, t in (found | (before or Before()).buffers).items()}
 
     def _weights(self) -> dict[str, torch.Tensor]:
         found = {name: module._buffers[own] for name, module, own in self._attributes.buffer_slots()}
@@ -183,7 +199,7 @@ class RunState:
             if name in tree["attributes"]:
                 into |= self._match_module(name, module, tree["attributes"][name], checkpoint)
         own = manifest.ranks[self._rank] if self._rank < len(manifest.ranks) else None
-        tree["own"] = own and {"rank_state": own["rank_state"], "stream": own["stream"]}
+        tree["own"] = own and {key: own[key] for key in ("rank_state", "stream", "generators")}
         if not self._optimizers:  # Only to validate.
             return tree | {"optimizers": [], "schedule": None}, into
         if len(tree["optimizers"]) != len(self._optimizers):
@@ -205,7 +221,7 @@ class RunState:
         self, name: str, module: nn.Module, saved: Any, checkpoint: Checkpoint
     ) -> dict[str, torch.Tensor]:
         live = self._state_of(name, module, Before())
-        buffers = {full: (owner, own) for full, owner, own in self._attributes.buffer_slots()}
+        buffers, resized = self._buffer_shapes(), set(checkpoint.manifest.state["resized"])
         problems = [f"{name}.{key} is new" for key in live if key not in saved]
         into = {}
         for key, node in saved.items():
@@ -215,7 +231,7 @@ class RunState:
                 if isinstance(node, dict) and node.get("$") == "tensor"
                 else None
             )
-            if self._attributes.is_excluded(full) or (key not in live and full in buffers):
+            if self._attributes.is_excluded(full) or (full in buffers and full in resized):
                 continue
             if key not in live:
                 problems.append(f"{full} is gone")
@@ -231,7 +247,7 @@ class RunState:
     def apply(self, loaded: dict[str, Any], config_changed: bool) -> list[str]:
         """Returns remarks for the user."""
         parts, own = self._parts, loaded["own"] or {}
-        self._homeless = loaded["attributes"]
+        self._homeless = loaded["attributes"] | own.get("generators", {})
         fresh = [name for name in self._attributes.stateful() if name not in self._homeless]
         remarks = [
             f"self.{n} is not in the checkpoint, and starts afresh."
@@ -250,8 +266,7 @@ class RunState:
                 module.training = name not in in_eval
         for name, values in (("state", loaded["state"]), ("rank_state", own.get("rank_state"))):
             if values is not None:
-                self._attributes.namespace[name].clear()
-                self._attributes.namespace[name].update(values)
+                self._attributes.refill(name, values)
         known = {field.name for field in fields(Progress)}
         vars(parts.progress).update(
             vars(Progress()) | {k: v for k, v in loaded["progress"].items() if k in known}
@@ -297,8 +312,9 @@ class RunState:
 
     def _load_module(self, name: str, module: nn.Module, saved: dict[str, Any]) -> None:
         for full, owner, own in self._attributes.buffer_slots():
-            if owner._buffers[own] is None and full.removeprefix(f"{name}.") in saved:  # Made on first use.
-                owner._buffers[own] = saved[full.removeprefix(f"{name}.")]
+            value = saved.get(full.removeprefix(f"{name}.")) if full.startswith(f"{name}.") else None
+            if value is not None and value.shape != getattr(owner._buffers[own], "shape", None):
+                owner._buffers[own] = value  # It was made on first use, or has grown.
         state: OrderedDict[str, Any] = module.state_dict()  # type: ignore[assignment]
         for key in state:
             if not self._attributes.is_excluded(f"{name}.{plain_name(key)}"):

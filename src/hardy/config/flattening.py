@@ -1,5 +1,6 @@
 """The config as it is stored and compared: dotted keys, JSON values, no credentials."""
 
+import argparse
 import enum
 import functools
 import math
@@ -7,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
@@ -98,6 +100,8 @@ def _describe_object(value: Any) -> Any:
         return f"<{value.__qualname__}>"
     if isinstance(value, functools.partial):
         return _as_json([value.func, *value.args, value.keywords])
+    if isinstance(value, argparse.Namespace | SimpleNamespace):
+        return _as_json(vars(value))
     if is_dataclass(value):
         return _as_json({item.name: getattr(value, item.name) for item in fields(value)})
     if hasattr(value, "tolist") and math.prod(getattr(value, "shape", ())) <= 1000:

@@ -11,7 +11,7 @@ from typing import Any
 from hardy.config.changes import RUN_LENGTHS, is_operational
 from hardy.config.credentials import is_credential
 from hardy.config.settings import Settings
-from hardy.text import redact
+from hardy.text import printable, redact
 
 _LONGEST_NAME = 100
 
@@ -19,6 +19,13 @@ _LONGEST_NAME = 100
 def locate(settings: Settings, written_run_dir: str) -> Settings:
     """`written_run_dir` still has its interpolations, which tell whether it varies over a sweep."""
     run_dir = settings.run_dir or f"runs/{_script_name()}"
+    if re.search(
+        r"\$\{(now:|hydra:(runtime\.output_dir|run\.dir|sweep\.dir))", written_run_dir
+    ) and re.search(r"\d\d[-_:]?\d\d[-_:]?\d\d", run_dir):
+        warning = (
+            f"trainer.run_dir ({run_dir}) is timestamped, so a restart will not find it. Use a fixed folder."
+        )
+        print(f"hardy: WARNING: {printable(warning)}", file=sys.stderr)
     hydra = _hydra_config()
     if hydra is None:
         return replace(settings, run_dir=run_dir)

@@ -64,6 +64,11 @@ def _layout(name: str, loader: Any, settings: Settings, saved: Layout | None, ar
     if not isinstance(loader, DataLoader):
         method = "train_dataloader" if name == "train" else "val_dataloader"
         raise UsageError(f"{method}() must return a torch DataLoader, not {type(loader).__name__}.")
+    if not type(loader).__iter__.__module__.startswith(("torch.", "torchdata.")):
+        raise UsageError(
+            f"{type(loader).__name__} overrides __iter__, which hardy does not call: it runs the loader's parts "
+            "itself. Return a plain DataLoader, and move that work to its collate_fn or to the step."
+        )
     is_stream = isinstance(loader.dataset, IterableDataset)
     unit = "stream batches" if is_stream else "samples" if loader.batch_size else "batches"
     batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)

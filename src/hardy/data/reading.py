@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Subset, default_collate
 from hardy import seeds
 from hardy.data.odd_samples import find_odd
 from hardy.data.sample_seeds import SampleSeeds, Seed
-from hardy.faults.verdicts import Problem, is_out_of_handles
+from hardy.faults.verdicts import Problem, is_out_of_handles, text_of
 
 WHOLE_BATCH = -1
 IDLE = -2
@@ -57,7 +57,7 @@ class _Portable:
             with suppress(Exception):
                 if issubclass(pickle.loads(pickle.dumps(kind)), BaseException):
                     break
-        return _revive, (None, kind, str(error), cause)
+        return _revive, (None, kind, text_of(error), cause)
 
 
 def _revive(data: bytes | None, kind: Any, text: str, cause: BaseException | None) -> BaseException:

@@ -14,6 +14,7 @@ from hardy.data import order
 from hardy.data.batch import Batch, Layout, Loaded, MicroBatch, Surroundings, count_samples
 from hardy.data.plan import Share, Slot, cut, split_batches, split_samples
 from hardy.data.reading import Task
+from hardy.data.sampler_history import SamplerHistory
 from hardy.data.supervisor import Supervisor
 from hardy.data.workers import Ticket
 from hardy.errors import Failed, HardyError
@@ -53,6 +54,7 @@ class SampledFeed:
         self._supervisor.replaces_dropped = pad
         self._supervisor.shard = share.rank if layout.sharded else None
         self._lanes = count()
+        self._history = SamplerHistory(self._sampler)
         size = order.length(self._sampler)
         self._drops_last = self._by_sample and loader.drop_last
         steps = size and (size + (0 if self._drops_last else self.advance - 1)) // self.advance
@@ -65,10 +67,10 @@ class SampledFeed:
         self._supervisor.workers.stop()
 
     def batches(self, epoch: int, cursor: int) -> Generator[Batch, None, None]:
-        key = seeds.derive(self._around.seed, self._name, epoch, self._own_rank * self.layout.sharded)
+        key = self._key(epoch)
         # Validation has no epochs: the same seeds every time, and its own skips each time.
         pass_number = epoch if self._name == "train" else self._around.progress.step
-        plans, ahead = self._plan(key, epoch, cursor), deque[_Planned]()
+        plans, ahead = self._plan(epoch, cursor), deque[_Planned]()
         under_way = 0
         try:
             while True:
@@ -96,6 +98,9 @@ class SampledFeed:
             if not self._loader.persistent_workers:  # New ones see what the hooks did to the dataset.
                 self.close()
 
+    def _key(self, epoch: int) -> int:
+        return seeds.derive(self._around.seed, self._name, epoch, self._own_rank * self.layout.sharded)
+
     def _with_other_shards(self, planned: _Planned | None) -> _Planned | None:
         """A rank whose data has run out steps on with none. With equal shapes, the first to run out ends it."""
         self._around.activity.enter("reduce")
@@ -107,11 +112,12 @@ class SampledFeed:
         planned.slots = [s._replace(number=s.number * len(every) + self._own_rank) for s in planned.slots]
         return planned
 
-    def _plan(self, key: int, epoch: int, cursor: int) -> Iterator[_Planned]:
-        order_key, position, reached = seeds.derive(key, "order"), cursor, cursor
+    def _plan(self, epoch: int, cursor: int) -> Iterator[_Planned]:
+        position = reached = cursor
         try:
             self._around.activity.enter("start")  # A sampler may think for long before its first index.
-            items = order.walk(self._sampler, order_key, epoch, cursor if self._by_sample else 0)
+            start = cursor if self._by_sample else 0
+            items = self._history.walk(lambda number: seeds.derive(self._key(number), "order"), epoch, start)
             if not self._by_sample:
                 items = ([item] if self._is_unbatched else item for item in items)
                 position = sum(len(batch) for batch in islice(items, cursor))

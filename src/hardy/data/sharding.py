@@ -14,6 +14,7 @@ from hardy import seeds
 from hardy.data import order
 from hardy.data.batch import Layout, Surroundings
 from hardy.data.reading import SampleReader, Task
+from hardy.data.sampler_history import SamplerHistory
 from hardy.data.stream_feed import look_into_stream
 from hardy.data.workers import Workers
 
@@ -31,13 +32,16 @@ def differs_between_ranks(name: str, loader: DataLoader[Any], layout: Layout, ar
     if isinstance(loader.dataset, IterableDataset):
         first = around.peers.agree("look", lambda: look_into_stream(name, loader, layout, around))
         return differs(_contents(first))
+    history = SamplerHistory(loader._index_sampler)  # Looking must leave no trace in the sampler.
     indices = _first_indices(loader._index_sampler)
+    history.rewind()
     if differs([layout.dataset_size, _contents(indices)]):
         return True
     if not differs(_glimpse(loader.dataset, scalars=True)):
         return False
     # A rank kept for logging, or a node's own folder, makes no other data. Only the samples can tell.
     samples = gathered(around.peers.agree("look", lambda: _digest_samples(loader, around)))
+    history.rewind()
     return differs(_glimpse(loader.dataset, scalars=False)) if None in samples else len(set(samples)) > 1
 
 

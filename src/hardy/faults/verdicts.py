@@ -55,7 +55,7 @@ def is_lost_peer(error: BaseException) -> bool:
 
 def is_out_of_handles(error: BaseException) -> bool:
     """Out of shared memory or of file descriptors."""
-    return any(_OUT_OF_HANDLES.search(str(link)) for link in _chain(error))
+    return any(_OUT_OF_HANDLES.search(text_of(link)) for link in _chain(error))
 
 
 def may_be_outage(error: BaseException) -> bool:
@@ -72,8 +72,15 @@ def is_permanent(error: OSError) -> bool:
     return error.errno in _PERMANENT or isinstance(error, PermissionError | FileNotFoundError)
 
 
+def text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its __str__ fails)"
+
+
 def _says(error: BaseException, pattern: re.Pattern[str]) -> bool:
-    return any(isinstance(link, RuntimeError) and pattern.search(str(link)) for link in _chain(error))
+    return any(isinstance(link, RuntimeError) and pattern.search(text_of(link)) for link in _chain(error))
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -99,7 +106,7 @@ class Problem:
         last_own = max((i for i, f in enumerate(told.stack) if f.filename.startswith(package)), default=-1)
         if last_own + 1 < len(told.stack):
             del told.stack[: last_own + 1]
-        first_line = str(error).strip().partition("\n")[0][:300]
+        first_line = text_of(error).strip().partition("\n")[0][:300]
         summary = f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
         return cls(summary, "".join(told.format()).rstrip()[-20_000:])
 

@@ -16,6 +16,7 @@ from hardy.data.plan import Share
 from hardy.errors import UsageError
 from hardy.loop.recipe import Recipe, View
 from hardy.loop.session import Session
+from hardy.process.peers import Halt
 from hardy.step.ballot import Vote
 from hardy.step.evaluation import Evaluator
 from hardy.step.optimization import Optimization, read_optimization
@@ -36,6 +37,7 @@ class Machine:
     optimization: Optimization
     schedule: Schedule
     state: RunState
+    dataset: Any
 
     def modules(self) -> list[nn.Module]:
         return all_modules(self.attributes)
@@ -65,7 +67,7 @@ def assemble(
     if not keep_model:
         _adopt_model(configured(recipe.configure_model), attributes, precision, settings.compile)
     trains = recipe.train_dataloader is not None and not keep_model
-    feed = None
+    feed = loader = None
     if recipe.train_dataloader is not None and trains:
         loader = configured(recipe.train_dataloader)
         feed = _training_feed(loader, saved, _pads(attributes, session), view, session, around)
@@ -94,7 +96,14 @@ def assemble(
         lambda: evaluator.modes_before,
     )  # fmt: skip
     return Machine(
-        tools, attributes, feed, evaluator, optimization, schedule, RunState(parts, world.rank, world.device)
+        tools,
+        attributes,
+        feed,
+        evaluator,
+        optimization,
+        schedule,
+        RunState(parts, world.rank, world.device),
+        getattr(loader, "dataset", None),
     )
 
 
@@ -106,6 +115,10 @@ def _adopt_model(model: Any, attributes: Attributes, precision: Precision, compi
         raise UsageError(f"configure_model() must return a torch.nn.Module, not {type(model).__name__}.")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise UsageError("configure_model() must return the plain module. hardy wraps it in DDP itself.")
+    if lazy := [name for name, parameter in model.named_parameters() if nn.parameter.is_lazy(parameter)]:
+        raise UsageError(
+            f"{some(lazy, 3)} has no shape yet. Call the model once on an example in configure_model()."
+        )
     attributes.namespace["model"] = model
     if not any(module.training for module in model.modules()):
         model.train()  # As `from_pretrained` leaves it. A mix of modes is taken to be on purpose.
@@ -185,10 +198,15 @@ def equalise_replicas(machine: Machine) -> None:
     parameters = [parameter.detach() for parameter in machine.attributes.parameters().values()]
     tensors = [t for t in parameters + machine.tools.undo.buffers() if t.layout is torch.strided]
     peers = machine.tools.world.peers
-    sizes = peers.gather("sizes", [len(tensors), sum(tensor.nbytes for tensor in tensors)])
-    for rank, size in enumerate(sizes):
-        if size != sizes[0]:
-            raise UsageError(
-                f"Rank {rank} has built another model than rank 0: {size[1]} bytes against {sizes[0][1]}."
+    modules = machine.attributes.modules().items()
+    sizes = peers.gather(
+        "sizes", {name: sum(p.nbytes for p in module.parameters()) for name, module in modules}
+    )
+    for rank, own in enumerate(sizes):
+        if odd := [name for name in own | sizes[0] if own.get(name) != sizes[0].get(name)]:
+            raise Halt(
+                UsageError(
+                    f"self.{odd[0]} is not the same size on rank {rank} as on rank 0. Build it alike on all ranks."
+                )
             )
     share_from_first_rank(tensors, machine.tools.world.gradient_group)

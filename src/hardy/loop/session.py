@@ -11,7 +11,7 @@ import torch
 
 from hardy.checkpoint.ownership import Ownership, identity
 from hardy.config.loading import Config
-from hardy.errors import Crashed, HardyError, exit_on_error, pack
+from hardy.errors import Crashed, Failed, HardyError, exit_on_error, pack
 from hardy.faults import verdicts
 from hardy.faults.crashes import ending_for, may_be_the_batch
 from hardy.loop.briefing import Briefing, take_over
@@ -80,6 +80,9 @@ class Session:
         except Halt as halt:
             self._end(halt.ending)
             raise SystemExit(halt.ending.exit_code) from halt.ending
+        except SystemExit as error:  # With code 0 it would pass for a finished run.
+            advice = "sys.exit() was called during the run. To end one, use early stopping or 'hardy stop'."
+            raise Failed(f"{advice}\n{verdicts.Problem.of(error).traceback}") from error
         self._end(None)
         return result
 

@@ -108,7 +108,7 @@ class Loop:
         if self._progress.cursor == 0:
             raise Halt(
                 UsageError(
-                    "The training loader gave no batch. Is the dataset empty, "
+                    "The training loader gave no batch. Is the dataset empty, a stream that is used up, "
                     "or smaller than the global batch with drop_last?"
                 )
             )

@@ -17,7 +17,9 @@ from hardy.step.skips import Skips
 from hardy.step.transaction import Tools, Transaction, Trial
 from hardy.step.undo import clone
 
+_OWN_METRICS = ("train/loss", "train/grad_norm", "lr")
 _MOST_PIECES = 64
+_MOST_STEPS_WITHOUT_LOSS = 100
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Stepper:
         self._way_back: tuple[object, int, Callable[[], None]] | None = None
         self._loaded: Loaded | None = None
         self._new_bad_samples: set[str] = set()
+        self._steps_without_loss = 0
         self._values: dict[str, float] = {}
         self._late: tuple[int, dict[str, Number]] | None = None
 
@@ -55,6 +58,8 @@ class Stepper:
             while True:
                 ballot = self._run_part(batch, self._progress.part)
                 if self._progress.part == 0:
+                    if self._steps_without_loss == _MOST_STEPS_WITHOUT_LOSS:
+                        self.insist_on_an_update()
                     return ballot
         finally:
             self._loaded = None
@@ -129,6 +134,7 @@ class Stepper:
                 progress.mark_inexact(progress.step)
             if ballot.weight:
                 self._update(transaction, trial)
+            self._steps_without_loss += not ballot.weight and not ballot.drops and progress.part == 0
             transaction.drop_gradients()
             self._advance(batch)
         return ballot
@@ -217,6 +223,11 @@ class Stepper:
         """A run too short for a long streak must not pass for trained when every step failed."""
         if self._progress.updates == 0 and self._skips[0].streak:
             self._give_up(self._skips[0].all_failed())
+        if self._progress.updates == 0 and self._steps_without_loss == self._progress.step > 0:
+            error = Failed(
+                f"training_step has given no loss in {self._progress.step} steps. Is a return missing?"
+            )
+            raise Halt(error)
 
     def _lasting(self) -> object:
         return self._progress.updates, self._progress.epoch, self._progress.validated_step
@@ -232,6 +243,3 @@ class Stepper:
     def _withdraw(self, step: int) -> None:
         message = f"The skips from step {step} on do not stand: those batches will be tried again."
         self._around.recorder.note_once("skips_withdrawn", message, step=step)
-
-
-_OWN_METRICS = ("train/loss", "train/grad_norm", "lr")

@@ -86,8 +86,7 @@ class Undo:
             return
         for name, value in clone(self._values).items():
             if name in PLAIN:
-                self._attributes.namespace[name].clear()
-                self._attributes.namespace[name].update(value)
+                self._attributes.refill(name, value)
             else:
                 self._small[name].load_state_dict(value)
         copies = iter(self._copies)
