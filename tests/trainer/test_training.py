@@ -381,6 +381,8 @@ def test_a_hook_that_changes_what_no_checkpoint_holds_is_warned_of_once(jobs):
         ("on_epoch_end", lambda _: sys.exit(0), "sys.exit() was called"),
     ],
 )
-def test_a_run_that_has_not_trained_never_exits_0(jobs, method, body, words):
+def test_a_run_that_has_not_trained_never_exits_0(jobs, undisturbed, method, body, words):
     job = jobs(type("Mistaken", (Toy,), {method: body}))
     assert (job.run(2).code, words in job.status["reason"]) == (1, True)
+    job.trainer = Toy
+    assert job.run(2).state == undisturbed(2)

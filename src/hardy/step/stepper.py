@@ -134,6 +134,8 @@ class Stepper:
                 progress.mark_inexact(progress.step)
             if ballot.weight:
                 self._update(transaction, trial)
+            elif progress.step == 0:
+                self._way_back = self._lasting(), 0, self._hooks.mark()
             self._steps_without_loss += not ballot.weight and not ballot.drops and progress.part == 0
             transaction.drop_gradients()
             self._advance(batch)
@@ -227,7 +229,7 @@ class Stepper:
             error = Failed(
                 f"training_step has given no loss in {self._progress.step} steps. Is a return missing?"
             )
-            raise Halt(error)
+            self._give_up(error)
 
     def _lasting(self) -> object:
         return self._progress.updates, self._progress.epoch, self._progress.validated_step

@@ -1,0 +1,36 @@
+"""A run folder that a release has written opens whole in every later one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from compatibility.program_v1 import CONFIG, Program
+
+from hardy.cli import main
+
+
+@pytest.fixture
+def stored(jobs):
+    job = jobs(Program, CONFIG)
+    shutil.copytree(Path(__file__).with_name("run_v1"), job.run_dir)
+    return job
+
+
+def test_a_stored_run_resumes_as_if_it_had_never_stopped(stored, jobs):
+    resumed, whole = stored.run(), jobs(Program, CONFIG).run()
+    assert [event["step"] for event in stored.events("start")] == [0, 10]
+    # Not bit for bit: another processor may round differently from the one that wrote the folder.
+    torch.testing.assert_close(resumed.tensors, whole.tensors, rtol=1e-4, atol=1e-5)
+    assert resumed.result["metrics"] == pytest.approx(whole.result["metrics"], rel=1e-3)
+    assert (resumed.state["state"], stored.status["skipped_samples"]) == ({"epochs": [0, 1, 2, 3]}, 4)
+
+
+def test_the_commands_read_a_stored_run(stored, capsys):
+    assert main(["status", stored.run_dir, "--json"]) == 0
+    status = json.loads(capsys.readouterr().out)
+    assert (status["state"], status["step"]) == ("interrupted", 10)
+    assert main(["verify", stored.run_dir]) == 0
+    assert main(["export", stored.run_dir, "-o", f"{stored.folder}/ema.pt", "-a", "ema"]) == 0
+    assert torch.load(stored.folder / "ema.pt")["0.weight"].shape == (4, 3)
