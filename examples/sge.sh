@@ -15,6 +15,7 @@ time_limit=3600 # h_rt in seconds. If empty, the ranks ask Grid Engine.
 max_idle_requeues=5
 
 # From here on, nothing depends on the job.
+set +eu +o pipefail # The job must outlive its ranks to requeue itself.
 task=${SGE_TASK_ID#undefined}
 job=$JOB_ID${task:+.$task}
 trap '' USR1 USR2 # Grid Engine's warnings are for the ranks, and would end this script and qrsh.

@@ -18,6 +18,7 @@ ranks_per_node=1
 max_idle_requeues=5
 
 # From here on, nothing depends on the job.
+set +eu +o pipefail # The job must outlive its ranks to requeue itself.
 job=$SLURM_JOB_ID
 [[ -z $SLURM_ARRAY_TASK_ID ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
 ask() { SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$job" --states=all --format="$1"; }

@@ -2,7 +2,10 @@
 
 import random
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,9 @@ from torch.utils.data import DataLoader, Dataset
 
 PLAIN = ("state", "rank_state")
 _FIXED = (int, float, str, bytes, tuple, frozenset, type(None))
+
+SecondNames = dict[str, list[Any]]
+"""Attribute -> the keys that lead to the same object in a plain dict."""
 
 
 def plain_name(name: str) -> str:
@@ -27,6 +33,18 @@ class Before:
     """By full name, such as `model.norm.running_mean`."""
     values: dict[str, Any] = field(default_factory=dict)
     """By attribute: `state`, `rank_state`, and the `state_dict` of small objects."""
+    second_names: dict[str, SecondNames] = field(default_factory=dict)
+    """For `state` and `rank_state`."""
+    groups: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """The optimizers' parameter groups, by identity. A step may set a learning rate."""
+
+
+def _changeable(values: dict[Any, Any], above: list[Any]) -> Iterator[tuple[int, list[Any]]]:
+    for key, value in values.items():
+        if not isinstance(value, _FIXED):
+            yield id(value), [*above, key]
+            if isinstance(value, dict) and len(above) < 4:
+                yield from _changeable(value, [*above, key])
 
 
 class _GeneratorState:
@@ -57,16 +75,21 @@ class Attributes:
     def is_excluded(self, name: str) -> bool:
         return any(name == prefix or name.startswith(f"{prefix}.") for prefix in self._exclude)
 
-    def refill(self, name: str, values: dict[str, Any]) -> None:
-        """Replace what `state` or `rank_state` holds. An attribute that is a second name for a value follows it."""
+    def second_names(self, name: str) -> SecondNames:
+        """As after `self.history = self.state["history"] = []`."""
+        if not (paths := dict(_changeable(self.namespace[name], []))):
+            return {}
+        return {key: paths[id(value)] for key, value in self.namespace.items() if id(value) in paths}
+
+    def refill(self, name: str, values: dict[str, Any], second_names: SecondNames) -> None:
+        """Replace what `state` or `rank_state` holds."""
         held = self.namespace[name]
-        successors = {
-            id(old): values[key] for key, old in held.items() if key in values and not isinstance(old, _FIXED)
-        }
-        for attribute, value in list(self.namespace.items()) if successors else ():
-            self.namespace[attribute] = successors.get(id(value), value)
         held.clear()
         held.update(values)
+        for attribute, keys in second_names.items():
+            if attribute in self.namespace:  # A checkpoint does not get to shadow the trainer's methods.
+                with suppress(LookupError, TypeError):
+                    self.namespace[attribute] = reduce(getitem, keys, held)
 
     def stateful(self) -> dict[str, Any]:
         """Everything with `state_dict` and `load_state_dict`, also directly inside a list or a dict."""

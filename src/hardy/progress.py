@@ -51,5 +51,9 @@ class Progress:
         stage = self.epoch_started, self.validated_step, self.unjudged, self.ended
         return self.step, self.part, self.epoch, *stage
 
+    def forget_best(self) -> None:
+        self.best_value = self.best_step = self.patience_value = None
+        self.best_lost = self.stale_validations = 0
+
     def mark_inexact(self, step: int) -> None:
         self.inexact_from = step if self.inexact_from is None else min(self.inexact_from, step)

@@ -211,6 +211,7 @@ class Trainer:
 
     def _recipe(self) -> Recipe:
         return Recipe(
+            kind=type(self),
             namespace=vars(self),
             configure_model=self.configure_model,
             configure_optimizers=self.configure_optimizers,

@@ -122,6 +122,20 @@ def kill_own_workers(value):
     return value
 
 
+def test_a_worker_that_freezes_while_it_hands_over_a_batch_is_replaced(job, undisturbed):
+    def freeze_workers(value):
+        import psutil
+
+        time.sleep(0.3)  # The next batch is in the pipe by then, and its tensors are still the worker's.
+        for child in psutil.Process().children():
+            child.suspend()
+        return value
+
+    faults = [Fault("forward", freeze_workers, step=2)]
+    outcome = job.run(1, faults, num_workers=1, trainer__faults__sample_timeout=2)
+    assert (outcome.state, outcome.attempts, len(job.events("worker_replaced"))) == (undisturbed(1), 1, 1)
+
+
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_killed_workers_are_replaced_whatever_the_main_process_is_doing(job, undisturbed, ranks):
     faults = [kill(place="sample", index=13), kill(place="val sample", index=5)]

@@ -92,6 +92,7 @@ def test_an_array_task_requeues_only_itself_from_a_container_without_scontrol(cl
     cluster.env["CARRIED"] = "a 'b'"
     container = f"env PATH={Path(sys.executable).parent}"
     options = ["--array=1-2", "--container", container, "--setup", 'export SET_UP="$CARRIED too"']
+    options += ["--setup", "set -euo pipefail"]
     job = cluster.submit(*options, "train.py", *AWKWARD_ARGUMENTS)
     assert [ending(cluster, f"{job}_{task}") for task in (1, 2)] == [("COMPLETED", 0), ("COMPLETED", 1)]
     assert [len(cluster.events("start", f"run/task-{task}")) for task in (1, 2)] == [1, 2]

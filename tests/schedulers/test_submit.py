@@ -73,6 +73,13 @@ def test_setup_lines_may_choose_another_python_than_the_submitting_one(printed):
     assert evaluate(changed, f'"$({python})"') == ["bin/python3"]
 
 
+@pytest.mark.parametrize("line", ["false", "false && true", "false; true"])
+def test_a_setup_line_that_fails_in_any_part_ends_the_job(printed, line):
+    with pytest.raises(subprocess.CalledProcessError) as ended:
+        evaluate(printed("slurm", "--setup", line, "--setup", "true", "train.py"), "")
+    assert b"this set-up command failed: false" in ended.value.stderr
+
+
 OPTIONS = ["--nodes=2", "--gpus-per-node=4", "--cpus-per-rank=2", "--time=25h30s", "--queue=gpu"]
 OPTIONS += ["--account=lab", "--name=big", "--array=1-8%2"]
 
@@ -129,6 +136,7 @@ def test_any_script_name_gives_a_valid_job_name(printed):
         (["slurm", "--option=--no-requeue", "train.py"], "could not requeue"),
         (["slurm", "--option=--ntasks=8", "train.py"], "--nproc-per-node"),
         (["slurm", "--array=1..4", "train.py"], "like 1-8"),
+        (["slurm", "--array=8-1", "train.py"], "Write 1-8"),
         (["sge", "--array=0-4", "train.py"], "from 1"),
         (["sge", "--nodes=2", "train.py"], "--pe NAME"),
         (["sge", "--name=1st", "train.py"], "starts with a digit"),

@@ -83,3 +83,21 @@ def test_resume_from_is_applied_once_and_init_from_only_without_a_checkpoint(job
     assert [event["step"] for event in heir.events("start")] == [10, 15]
     assert student.run(2).result["step"] == 21
     assert student.metric("train/loss")[1] < first_loss
+
+
+def test_a_new_starting_point_for_a_run_under_way_is_refused_or_said_to_be_ignored(jobs, undisturbed):
+    job = jobs()
+    job.attempt(1, STOP)
+    refused = job.run(1, trainer__resume_from=str(job.checkpoints[0]))
+    assert (refused.code, "use it with a new trainer.run_dir" in refused.log) == (2, True)
+    allowed = job.run(1, trainer__resume_from="elsewhere", trainer__allow_changes=["resume_from"])
+    assert (allowed.state, "has changed, and is ignored" in allowed.log) == (undisturbed(1), True)
+
+
+def test_the_best_value_is_forgotten_when_another_metric_is_monitored(jobs):
+    source = jobs()
+    source.run()
+    changes = {"trainer.resume_from": source.run_dir, "trainer.max_epochs": 4}
+    heir = jobs(**changes, trainer__checkpoint__mode="max")
+    assert heir.run().result["best_step"] == 52
+    assert heir.checkpoints[-1].name.endswith("-best")

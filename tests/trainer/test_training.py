@@ -2,15 +2,13 @@
 
 import copy
 import math
-import random
 import signal
 import sys
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Fault, Samples, Toy, at, kill, raises, send
+from harness import Fault, Samples, Toy, at, kill, send
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, WeightedRandomSampler
@@ -313,76 +311,34 @@ def test_a_mistake_in_the_trainer_is_named_once_with_exit_code_2(jobs, method, r
     assert (outcome.code, outcome.log.count(words), "Traceback" in outcome.log) == (2, 1, False)
 
 
-class SelfShuffling:
-    def __init__(self):
-        self.batches, self.rng, self.passes = (
-            [list(range(n, n + 5)) for n in range(0, 50, 5)],
-            random.Random(1),
-            0,
-        )
-
-    def __iter__(self):
-        random.shuffle(self.batches)
-        self.rng.shuffle(self.batches)
-        self.passes += 1
-        return iter(self.batches[self.passes :])
-
-
-def test_a_sampler_that_changes_itself_resumes_and_rolls_back_exactly(jobs):
-    class Bucketed(Toy):
-        def train_dataloader(self):
-            return DataLoader(Samples(50), batch_sampler=SelfShuffling())
-
-    spoil = Fault("after update", lambda trainer: trainer.model.last.bias.data.fill_(math.nan), 1, step=9)
-    outcome = jobs(Bucketed).run(2, [kill(1, step=2), kill(0, step=7), spoil, kill(1, step=11)])
-    assert outcome.state == jobs(Bucketed).run(2).state
-    assert outcome.result["step"] == 5 + 4 + 4
-
-
-def test_second_names_own_generators_and_growing_buffers_are_resumed(jobs):
-    class Unusual(Toy):
-        def configure_model(self):
-            model = super().configure_model()
-            self.history = self.rank_state["history"] = []
-            self.generators = [np.random.default_rng(self.rank), np.random.RandomState(0), random.Random(0)]
-            model.register_buffer("seen", torch.zeros(0))
-            return model
-
-        def training_step(self, batch):
-            self.history.append(sum(float(generator.random()) for generator in self.generators))
-            self.model.seen = torch.cat([self.model.seen, torch.ones(1)])
-            return super().training_step(batch)
-
-    states = jobs(Unusual).run(2, [raises(RuntimeError("once"), 1, step=3), kill(1, step=9)]).states
-    assert states == jobs(Unusual).run(2).states
-    assert len({draw for state in states for draw in state["rank_state"]["history"]}) == 2 * 21
-    assert states[0]["model"]["seen"][1] == (21,)
-
-
-def test_a_hook_that_changes_what_no_checkpoint_holds_is_warned_of_once(jobs):
-    class Forgetful(Toy):
-        def on_epoch_start(self):
-            self.model.first[3].p = 0.1 * (self.epoch + 2)
-            self.late = nn.Linear(1, 1)
-
-    log = jobs(Forgetful).run(1).log
-    assert (
-        log.count("on_epoch_start changed self.model.first.3.p")
-        == log.count("added or removed self.late")
-        == 1
-    )
-    assert "WARNING" not in jobs().run(1).log
-
-
 @pytest.mark.parametrize(
-    ("method", "body", "words"),
+    ("method", "body", "code", "words"),
     [
-        ("training_step", lambda *_: None, "Is a return missing?"),
-        ("on_epoch_end", lambda _: sys.exit(0), "sys.exit() was called"),
+        ("training_step", lambda *_: None, 2, "Is a return missing?"),
+        ("training_step", lambda self, batch, batch_idx: batch, 2, "calls training_step(self, batch)"),
+        ("on_validation_end", lambda self: 0, 2, "calls on_validation_end(self, metrics)"),
+        ("on_epoch_end", lambda _: sys.exit(0), 1, "sys.exit() was called"),
     ],
 )
-def test_a_run_that_has_not_trained_never_exits_0(jobs, undisturbed, method, body, words):
+def test_a_run_that_has_not_trained_never_exits_0(jobs, undisturbed, method, body, code, words):
     job = jobs(type("Mistaken", (Toy,), {method: body}))
-    assert (job.run(2).code, words in job.status["reason"]) == (1, True)
+    assert (job.run(2).code, words in job.status["reason"]) == (code, True)
     job.trainer = Toy
     assert job.run(2).state == undisturbed(2)
+
+
+def test_steps_without_a_loss_may_be_a_warm_up_but_not_the_whole_run(jobs):
+    class Warming(Toy):
+        def training_step(self, batch):
+            return super().training_step(batch) if self.step >= self.cfg.warm_up else None
+
+    outcome = jobs(Warming, warm_up=110, trainer__max_epochs=9, trainer__checkpoint__every_steps=50).run()
+    assert (outcome.state["updates"], outcome.log.count("none of the first 100 steps")) == (7, 1)
+    never = jobs(Warming, warm_up=110)
+    assert [never.run().code, never.run().code] == [1, 1]
+    assert "nothing was trained" in never.status["reason"]
+
+
+def test_a_hook_with_lightnings_name_is_warned_of(jobs):
+    log = jobs(type("Habitual", (Toy,), {"on_train_epoch_end": lambda _: None})).run(2).log
+    assert log.count("never calls on_train_epoch_end(). Its hook for that is on_epoch_end()") == 1

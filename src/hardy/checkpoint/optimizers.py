@@ -8,17 +8,18 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from hardy.attributes import Before
 from hardy.errors import UsageError
 from hardy.text import some
 
 Settings = list[dict[str, Any]]
 
 
-def settings_of(optimizer: Optimizer) -> Settings:
+def settings_of(optimizer: Optimizer, before: Before | None = None) -> Settings:
     """Each group's learning rate and the like."""
+    groups = (before.groups.get(id(group), group) if before else group for group in optimizer.param_groups)
     return [
-        {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
-        for group in optimizer.param_groups
+        {key: copy.deepcopy(value) for key, value in group.items() if key != "params"} for group in groups
     ]
 
 
@@ -41,7 +42,7 @@ class OptimizerState:
         self.is_sharded = hasattr(optimizer, "consolidate_state_dict") and hasattr(optimizer, "optim")
         self._holder: Optimizer = optimizer.optim if self.is_sharded else optimizer  # type: ignore[attr-defined]
 
-    def capture(self, names: Mapping[int, str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def capture(self, names: Mapping[int, str], before: Before) -> tuple[dict[str, Any], dict[str, Any]]:
         """What all ranks share, and this rank's shard."""
         groups = [[self._name(p, names) for p in group["params"]] for group in self.optimizer.param_groups]
         own = [names[id(parameter)] for group in self._holder.param_groups for parameter in group["params"]]
@@ -58,7 +59,7 @@ class OptimizerState:
         shared: dict[str, Any] = {
             "kind": type(self._holder).__name__,
             "groups": groups,
-            "settings": settings_of(self.optimizer),
+            "settings": settings_of(self.optimizer, before),
         }
         shared |= {"as_configured": self.as_configured, "is_standard": is_standard, "rest": whole}
         return shared | {"state": {} if self.is_sharded else state}, state if self.is_sharded else {}
@@ -67,7 +68,8 @@ class OptimizerState:
         if id(parameter) not in names:
             raise UsageError(
                 f"{type(self.optimizer).__name__} trains a tensor of shape {list(parameter.shape)} that would not "
-                "be saved. Make it a parameter of the model, or of a module that is an attribute of the trainer."
+                "be saved. Make it a parameter of the model, or of a module that is an attribute of the trainer, "
+                "and do not name it in trainer.checkpoint.exclude."
             )
         return names[id(parameter)]
 

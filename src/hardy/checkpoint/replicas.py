@@ -47,7 +47,8 @@ def _fingerprints(captured: Captured) -> dict[str, object]:
     if on_device := [key for key, tensor in tensors.items() if not tensor.is_cpu]:
         sums = torch.stack([_sum_of_bits(tensors[key]) for key in on_device]).tolist()
         prints |= dict(zip(on_device, sums, strict=True))
-    plain = {key: value for key, value in captured.shared.items() if key not in ("attributes", "state")}
+    apart = ("attributes", "state", "second_names")  # One rank alone may have a second name for a value.
+    plain = {key: value for key, value in captured.shared.items() if key not in apart}
     plain |= {f"self.{name}": value for name, value in captured.shared["attributes"].items()}
     plain |= {f"self.state[{name!r}]": value for name, value in captured.shared["state"].items()}
     return prints | {

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from hardy.attributes import Attributes, Before, plain_name
+from hardy.attributes import PLAIN, Attributes, Before, plain_name
 from hardy.checkpoint.codec import Encoder
 from hardy.checkpoint.manifest import Damaged, tensor_keys
 from hardy.checkpoint.optimizers import OptimizerState, apply_settings, settings_of
@@ -90,9 +90,10 @@ class RunState:
         parts, before = self._parts, before or Before()
         parameters = self._attributes.parameters()
         names = {id(p): name for name, p in parameters.items() if not self._attributes.is_excluded(name)}
-        pairs = [optimizer.capture(names) for optimizer in self._optimizers]
+        pairs = [optimizer.capture(names, before) for optimizer in self._optimizers]
         position = parts.feed and parts.feed.position
         plain = self._attributes.namespace | before.values
+        second_names = before.second_names or {name: self._attributes.second_names(name) for name in PLAIN}
         encoder, own_encoder, generators = Encoder(), Encoder(), self._attributes.generators()
         shared = {
             "attributes": {
@@ -114,6 +115,7 @@ class RunState:
             "resized": [
                 n for n, shape in self._buffer_shapes(before).items() if shape != self._first_shapes.get(n)
             ],
+            "second_names": second_names["state"],
             "schedule": parts.schedule.state_dict(),
             "scaler": parts.scaler.state_dict(),
             "progress": vars(parts.progress),
@@ -123,6 +125,7 @@ class RunState:
         own = None
         if self.has_own_part():
             mine = {"rank_state": plain["rank_state"], "stream": position if parts.is_sharded else None}
+            mine["second_names"] = second_names["rank_state"]
             mine["generators"] = {
                 name: self._state_of(name, item, before) for name, item in generators.items()
             }
@@ -199,7 +202,9 @@ class RunState:
             if name in tree["attributes"]:
                 into |= self._match_module(name, module, tree["attributes"][name], checkpoint)
         own = manifest.ranks[self._rank] if self._rank < len(manifest.ranks) else None
-        tree["own"] = own and {key: own[key] for key in ("rank_state", "stream", "generators")}
+        tree["own"] = own and {
+            key: own[key] for key in ("rank_state", "second_names", "stream", "generators")
+        }
         if not self._optimizers:  # Only to validate.
             return tree | {"optimizers": [], "schedule": None}, into
         if len(tree["optimizers"]) != len(self._optimizers):
@@ -264,9 +269,9 @@ class RunState:
         for name, module in self._attributes.submodules():
             if name.partition(".")[0] not in fresh:
                 module.training = name not in in_eval
-        for name, values in (("state", loaded["state"]), ("rank_state", own.get("rank_state"))):
-            if values is not None:
-                self._attributes.refill(name, values)
+        self._attributes.refill("state", loaded["state"], loaded["second_names"])
+        if own:
+            self._attributes.refill("rank_state", own["rank_state"], own["second_names"])
         known = {field.name for field in fields(Progress)}
         vars(parts.progress).update(
             vars(Progress()) | {k: v for k, v in loaded["progress"].items() if k in known}
@@ -325,6 +330,7 @@ class RunState:
 _SECTIONS = (
     "attributes",
     "state",
+    "second_names",
     "optimizers",
     "frozen",
     "in_eval",

@@ -31,6 +31,8 @@ def main(argv: Sequence[str]) -> int:
                 stream.write(page)
             return 0
         target = open_folder(output)
+        if not target.name.lower().endswith((".html", ".htm")) and target.size():
+            raise UsageError(f"{target} exists, and is no HTML page. Choose a name that ends in .html.")
         target.parent.write(target.name, page)
     show(f"Wrote {target}")
     return 0

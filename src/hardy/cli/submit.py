@@ -178,6 +178,9 @@ def _check_directive_values(arguments: argparse.Namespace) -> None:
     for flag, (value, pattern) in names.items():
         if value is not None and not re.fullmatch(pattern, value, re.ASCII):
             raise UsageError(f"{flag} {value!r} is not a plain name. Use letters, digits, '_', '.' and '-'.")
+    for first, last in re.findall(r"(\d+)-(\d+)", arguments.array or ""):
+        if int(first) > int(last):
+            raise UsageError(f"--array {first}-{last} counts down. Write {last}-{first}.")
     for option in arguments.option:
         if not option.startswith("-") or not option.isprintable():
             raise UsageError(
@@ -187,10 +190,11 @@ def _check_directive_values(arguments: argparse.Namespace) -> None:
 
 
 def _check_setup(lines: Sequence[str]) -> None:
-    if lines:
-        checked = subprocess.run(["bash", "-n"], input=os.fsencode("\n".join(lines)), capture_output=True)
-        if checked.returncode or checked.stderr:
-            raise UsageError(f"--setup is not valid shell code: {os.fsdecode(checked.stderr).strip()}")
+    for line in lines:
+        checked = subprocess.run(["bash", "-n"], input=os.fsencode(line), capture_output=True)
+        if checked.returncode or checked.stderr or line.endswith("\\"):
+            detail = os.fsdecode(checked.stderr).strip() or "it ends in a backslash"
+            raise UsageError(f"--setup {line!r} is not valid shell code by itself: {detail}")
 
 
 def _launcher_flags(options: Sequence[str]) -> list[str]:

@@ -32,7 +32,8 @@ OPERATIONAL = (
 )
 LOADER_OPTIONS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
 RUN_LENGTHS = ("trainer.max_steps", "trainer.max_epochs", "trainer.early_stopping.patience")
-_STARTING_POINTS = ("trainer.init_from", "trainer.resume_from")
+STARTING_POINTS = ("trainer.init_from", "trainer.resume_from")
+ONLY_AT_THE_START = "It counts only in a run without checkpoints, so use it with a new trainer.run_dir."
 _MOST_SHOWN = 20
 
 
@@ -67,7 +68,7 @@ def _is_setting(key: str) -> bool:
 def _matters(key: str, old: Any, new: Any) -> bool:
     if old == new or is_operational(key) or HIDDEN in (old, new):
         return False
-    return not (key in _STARTING_POINTS and new is None)
+    return not (key in STARTING_POINTS and new is None)
 
 
 def _is_longer(key: str, old: Any, new: Any) -> bool:
@@ -84,6 +85,8 @@ def _refusal(refused: Mapping[str, tuple[Any, Any]], settings: Settings) -> str:
     lines = [f"    {key}: {_show(old)} -> {_show(new)}" for key, (old, new) in refused.items()]
     if len(lines) > _MOST_SHOWN:
         lines[_MOST_SHOWN:] = [f"    and {len(lines) - _MOST_SHOWN} more"]
+    if starts := [key for key in refused if key in STARTING_POINTS]:
+        return f"{starts[0]} has changed. {ONLY_AT_THE_START} Leave it out to go on with {settings.run_dir}."
     allow = shlex.quote(f"trainer.allow_changes=[{','.join([*settings.allow_changes, *refused])}]")
     return "\n".join(
         [

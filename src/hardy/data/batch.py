@@ -64,6 +64,8 @@ class Layout:
     world_size: int
     sharded: bool
     """Whether each rank's loader holds only that rank's data."""
+    split: str | None = None
+    """A checksum of the indices, where the dataset is a `Subset`."""
 
 
 class Feed(Protocol):

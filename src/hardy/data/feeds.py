@@ -1,9 +1,12 @@
 """From the user's DataLoader to a feed: what kind it is, and how its batches are divided."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+import numpy as np
+from torch.utils.data import DataLoader, IterableDataset, Subset
+from xxhash import xxh3_64_hexdigest
 
 from hardy.config.settings import Settings
 from hardy.data import order
@@ -74,7 +77,7 @@ def _layout(name: str, loader: Any, settings: Settings, saved: Layout | None, ar
     batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
     ranks = around.peers.size
     size = None if is_stream else order.length(loader.dataset)
-    layout = Layout(unit, ranks, batch_size, 1, size, ranks, sharded=False)
+    layout = Layout(unit, ranks, batch_size, 1, size, ranks, sharded=False, split=_split(loader.dataset))
     if ranks == 1 or settings.sharded_by_rank != "auto":
         return replace(layout, sharded=ranks > 1 and settings.sharded_by_rank is True)
     if saved is not None and saved.world_size == ranks:
@@ -87,3 +90,10 @@ def _layout(name: str, loader: Any, settings: Settings, saved: Layout | None, ar
         "of its own. If every rank should hold the same data, set trainer.sharded_by_rank=false.",
     )
     return replace(layout, sharded=True)
+
+
+def _split(dataset: Any) -> str | None:
+    if isinstance(dataset, Subset) and not isinstance(dataset.indices, range):
+        with suppress(TypeError, ValueError):
+            return xxh3_64_hexdigest(np.asarray(dataset.indices, dtype="<i8").tobytes())
+    return None

@@ -1,12 +1,12 @@
 """Turning indices into a batch, in a worker or in the main process. It only reports what went wrong."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
-from torch.utils.data import DataLoader, Subset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
 
 from hardy import seeds
 from hardy.data.odd_samples import find_odd
@@ -17,6 +17,9 @@ WHOLE_BATCH = -1
 IDLE = -2
 Mark = Callable[[int], None]
 """Told the offset of each sample before it is loaded, so that a hang or a crash can be traced to it."""
+
+_epochs_told: dict[int, int] = {}
+"""By dataset. Training and validation may share one, and are in different epochs."""
 
 
 class Task(NamedTuple):
@@ -97,15 +100,18 @@ class SampleReader:
         self._collate_fn = loader.collate_fn
         self._is_batched = loader.batch_sampler is not None
         self._loads_together = self._is_batched and _has_own_getitems(loader.dataset)
+        self._epochal = list(_parts_with_epochs(loader.dataset))
         self._epoch: int | None = None
         self._seeds: SampleSeeds | None = None
         self._held: dict[tuple[int, int, str], Any] = {}
 
     def read(self, task: Task, mark: Mark) -> Reply:
-        if task.epoch != self._epoch:
+        if is_new_epoch := task.epoch != self._epoch:
             self._epoch, self._held = task.epoch, {}
-            if hasattr(self.dataset, "set_epoch"):
-                self.dataset.set_epoch(task.epoch)
+        for part in self._epochal:
+            if is_new_epoch or _epochs_told.get(id(part)) != task.epoch:
+                _epochs_told[id(part)] = task.epoch
+                part.set_epoch(task.epoch)
         together = self._loads_together and task.mode == "load"
         samples, failures = self._load_together(task, mark) if together else self._load_each(task, mark)
         if failures or task.mode == "probe":
@@ -178,6 +184,14 @@ class SampleReader:
 
         odd = find_odd(samples, lambda some: self.pack(self._collate(task, some)), others)
         return [Failure(offset, "odd", problem) for offset, problem in odd.items()]
+
+
+def _parts_with_epochs(dataset: Any) -> Iterator[Any]:
+    if hasattr(dataset, "set_epoch"):
+        yield dataset
+    elif isinstance(dataset, Subset | ConcatDataset):
+        for part in [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets:
+            yield from _parts_with_epochs(part)
 
 
 def _has_own_getitems(dataset: Any) -> bool:

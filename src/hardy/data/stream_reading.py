@@ -1,10 +1,12 @@
 """Reading an `IterableDataset` from a known position, in a worker or in the main process."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch.utils.data import DataLoader
 
 from hardy import seeds
@@ -12,6 +14,8 @@ from hardy.data.odd_samples import find_odd
 from hardy.data.plan import Share
 from hardy.data.reading import WHOLE_BATCH, Failure, Mark, NoSample, Reply, unchanged
 from hardy.faults.verdicts import Problem, is_out_of_handles
+
+_LONGEST_ORDER = 10_000_000
 
 
 class StreamTask(NamedTuple):
@@ -49,6 +53,25 @@ def _has_buffer(source: Any) -> bool:
     )
 
 
+def _copy_orders(dataset: Any) -> dict[str, Any]:
+    """The dataset's own lists, and its arrays that may be lists of indices."""
+    return {
+        name: value.copy()
+        for name, value in getattr(dataset, "__dict__", {}).items()
+        if type(value) is list
+        or (type(value) is np.ndarray and value.dtype.kind in "iuUS" and value.shape[:1] == (value.size,))
+        if len(value) <= _LONGEST_ORDER
+    }
+
+
+def _is_shuffled(now: Any, order: Any) -> bool:
+    if type(now) is not type(order) or len(now) != len(order):
+        return False
+    if type(order) is list:
+        return any(map(operator.is_not, now, order)) and sorted(map(id, now)) == sorted(map(id, order))
+    return not np.array_equal(now, order) and np.array_equal(np.sort(now), np.sort(order))
+
+
 class StreamReader:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.dataset: Any = loader.dataset
@@ -61,6 +84,7 @@ class StreamReader:
         self._is_stateful = keeps_own_state(loader.dataset)
         self._first_state: list[Any] = []
         self._was_opened = False
+        self._orders: dict[str, Any] = {}
         self._samples: Iterator[Any] | None = None
         """None once the stream has ended. Asked again, some iterators would start over."""
         self._at: tuple[int, int] | None = None
@@ -88,6 +112,7 @@ class StreamReader:
         self.set_epoch(task.epoch)
         if state is not None:
             self.dataset.load_state_dict(copy.deepcopy(state))
+        self._orders = {} if self._is_stateful else _copy_orders(self.dataset)
         seeds.seed_all(seeds.derive(task.key, "open"))
         self._samples = iter(self.dataset)
         return 0 if state is None else number
@@ -98,7 +123,8 @@ class StreamReader:
 
     def rewind(self) -> None:
         """Every pass starts as it would in a new process."""
-        self._at = self._samples = None
+        self._at = None
+        self._end_pass()
         if self._first_state:
             self.dataset.load_state_dict(copy.deepcopy(self._first_state[0]))
         elif hasattr(self.dataset, "_starting_state_dict"):  # Hugging Face applies this at every iter().
@@ -108,6 +134,14 @@ class StreamReader:
                 self._first_state.append(copy.deepcopy(self.dataset.state_dict()))
         self._was_opened = True
 
+    def _end_pass(self) -> None:
+        """A list that `__iter__` shuffles in place would make each pass depend on all those before it."""
+        for name, order in self._orders.items():
+            now: Any = getattr(self.dataset, name, None)
+            if _is_shuffled(now, order):
+                now[:] = order
+        self._samples, self._orders = None, {}
+
     def _take(self, task: StreamTask, number: int, mark: Mark) -> list[Any]:
         seeds.seed_all(seeds.at(task.key, number))
         samples = []
@@ -115,7 +149,7 @@ class StreamReader:
             try:
                 samples.append(next(self._samples))
             except StopIteration:
-                self._samples = None
+                self._end_pass()
             mark(WHOLE_BATCH)
             if len(samples) == (self._batch_size or 1):
                 return samples

@@ -20,6 +20,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from hardy.data.batch import Surroundings
 from hardy.data.reading import IDLE, WHOLE_BATCH, Failure, Reader, Reply
+from hardy.data.sentry import Sentry
 from hardy.data.worker_process import MOVES, OFFSET, STARTING, TASKS, Assignment, serve
 from hardy.errors import UsageError
 from hardy.faults.verdicts import Problem, is_out_of_handles
@@ -88,6 +89,7 @@ class Workers:
         self._workers: dict[int, _Worker] = {}
         self._pins = loader.pin_memory and torch.cuda.is_available()
         self._pinner: ThreadPoolExecutor | None = None
+        self._sentry: Sentry | None = None
 
     @property
     def prefetch(self) -> int:
@@ -127,6 +129,13 @@ class Workers:
         if self._pinner is not None:
             self._pinner.shutdown()
             self._pinner = None
+        if self._sentry is not None:
+            self._sentry.close()
+            self._sentry = None
+
+    def _deadline(self, worker: _Worker) -> Sentry:
+        self._sentry = self._sentry or Sentry(self._around.limits.sample_timeout, self._around.activity.tick)
+        return self._sentry.over(worker.process)
 
     def _retire(self, number: int, gently: bool = False) -> tuple[int | None, str]:
         worker = self._workers.pop(number)
@@ -161,7 +170,7 @@ class Workers:
         worker = self._workers[number]
         worker.waiting.append(ticket)
         ticket.serial = worker.sent = worker.sent + 1
-        with suppress(OSError):  # Waiting for the reply finds out what became of it.
+        with suppress(OSError), self._deadline(worker):  # Waiting for the reply finds out what became of it.
             worker.pipe.send(ticket.task)
 
     def _await(self, number: int) -> None:
@@ -186,7 +195,8 @@ class Workers:
         try:
             if not worker.pipe.poll():
                 raise EOFError
-            reply = worker.pipe.recv()
+            with self._deadline(worker):
+                reply = worker.pipe.recv()
         except Exception as error:
             # A batch's tensors are fetched from the worker, so its death can surface as nearly anything.
             worker.process.join(0 if is_out_of_handles(error) else 1)

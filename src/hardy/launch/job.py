@@ -62,8 +62,10 @@ def _setup_lines(request: JobRequest) -> list[str]:
         return []
     return [
         f'export PATH={quote(os.path.dirname(sys.executable))}:"$PATH"',
-        """trap 'echo "hardy: this set-up command failed: $BASH_COMMAND" >&2; exit 1' ERR""",
-        *request.setup,
+        'failed() { echo "hardy: this set-up command failed: $1" >&2; exit 1; }',
+        """trap 'failed "$BASH_COMMAND"' ERR""",
+        # The trap does not see the A of `A && B` fail.
+        *(f"{line}\n(($? == 0)) || failed {quote(line)}" for line in request.setup),
         "trap - ERR",
     ]
 

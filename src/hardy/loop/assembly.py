@@ -15,6 +15,7 @@ from hardy.data.feeds import open_feed, training_layout, validation_layout
 from hardy.data.plan import Share
 from hardy.errors import UsageError
 from hardy.loop.recipe import Recipe, View
+from hardy.loop.recipe_checks import check_returns, check_signatures, stray_hooks
 from hardy.loop.session import Session
 from hardy.process.peers import Halt
 from hardy.step.ballot import Vote
@@ -52,6 +53,9 @@ def assemble(
 ) -> Machine:
     """`saved` is the layout to keep. With `keep_model`, build only what validating the present model needs."""
     settings, world = session.settings, session.world
+    check_signatures(recipe)
+    for warning in stray_hooks(recipe.kind):
+        session.recorder.announce("notice", warning)
     around = Surroundings(
         settings.seed, settings.faults, world.peers, view.progress, session.activity, session.recorder,
         recipe.classify_error, session.stops.pending,
@@ -77,6 +81,7 @@ def assemble(
         optimization = read_optimization(
             configured(recipe.configure_optimizers), recipe.training_step, bool(feeds)
         )
+        check_returns([update.step for update in optimization.updates])
         view.optimizers = optimization.optimizers
         attributes.managed += [
             *optimization.optimizers,

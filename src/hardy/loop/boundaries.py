@@ -17,7 +17,7 @@ class Boundaries:
         self._machine, self._hooks, self._tools = machine, hooks, machine.tools
         self._around, self._settings = machine.tools.around, machine.tools.settings
         self._progress = self._around.progress
-        self._unsaved = UnsavedChanges(machine.attributes, machine.dataset, self._around.recorder)
+        self.unsaved = UnsavedChanges(machine.attributes, machine.dataset, self._around.recorder)
         self.has_end_hook = "on_fit_end" in hooks
 
     def call(self, name: str, *args: Any) -> dict[str, float]:
@@ -26,10 +26,10 @@ class Boundaries:
             return {}
         self._around.activity.enter("hook")
         seeds.seed_all(seeds.derive(self._settings.seed, name, self._progress.step), self._tools.world.device)
-        self._unsaved.before_hook()
+        self.unsaved.before_hook()
         self._hooks[name](*args)
         if name not in ("on_fit_start", "on_fit_end"):
-            self._unsaved.after_hook(name)
+            self.unsaved.after_hook(name)
         self._tools.undo.refresh()
         return read_values(self._tools.log.take())
 

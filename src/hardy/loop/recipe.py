@@ -28,6 +28,7 @@ HOOKS = (
 class Recipe:
     """What the user wrote."""
 
+    kind: type
     namespace: dict[str, Any]
     """The trainer's attributes."""
     configure_model: Callable[[], Any]

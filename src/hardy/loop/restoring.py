@@ -10,8 +10,8 @@ from hardy.checkpoint.manifest import Damaged, Manifest
 from hardy.checkpoint.reader import Checkpoint
 from hardy.checkpoint.retrying import persist
 from hardy.checkpoint.weights import initialise, read_weights
-from hardy.config.changes import check_changes
-from hardy.errors import UsageError
+from hardy.config.changes import ONLY_AT_THE_START, STARTING_POINTS, check_changes
+from hardy.errors import Failed, UsageError
 from hardy.loop.assembly import Machine
 from hardy.loop.briefing import all_damaged, saved_layout, storage_ending
 from hardy.loop.session import Session
@@ -47,11 +47,11 @@ class Restorer:
                     "damage", read if isinstance(read, str) else None, lambda a, b: a or b
                 )
                 if why is None and not isinstance(read, str):
-                    self._apply(*read)
+                    self._apply(*read, is_own)
                     break
                 damage[name] = str(why)
             else:
-                raise Halt(all_damaged(root, damage))
+                raise Halt(all_damaged(root, damage) if is_own else _named_damaged(root, damage))
         self._machine.tools.undo.refresh()
         for bad, why in damage.items():
             message = f"{bad} is damaged: {why}. Using {name} instead."
@@ -98,16 +98,27 @@ class Restorer:
             return False
         return (old.sharded or feed.layout.sharded) and old.world_size != feed.layout.world_size
 
-    def _apply(self, manifest: Manifest, loaded: dict[str, Any]) -> None:
+    def _apply(self, manifest: Manifest, loaded: dict[str, Any], is_own: bool) -> None:
         session, feed, progress = self._session, self._machine.feed, self._progress
         before = manifest.about.get("config", {})
         every_key = tuple(before.keys() | session.config.flat.keys())
         changes = check_changes(
             before, session.config.flat, replace(session.settings, allow_changes=every_key)
         )
-        changes.pop("trainer.resume_from", None)
+        unused = [key for key in STARTING_POINTS if changes.pop(key, None) and is_own]
         for remark in self._machine.state.apply(loaded, bool(changes)):
             self._recorder.announce("notice", remark)
+        for key in unused:
+            message = f"WARNING: {key} has changed, and is ignored. {ONLY_AT_THE_START}"
+            self._recorder.announce("notice", message)
+        if changes.keys() & {"trainer.checkpoint.monitor", "trainer.checkpoint.mode"}:
+            progress.forget_best()
+        elif not is_own and feed is not None and progress.best_step not in (None, progress.step):
+            self._recorder.announce(
+                "notice",
+                f"The best checkpoint so far, of step {progress.best_step}, stays with the other run. This run "
+                "will have one of its own once it does better.",
+            )
         if changes and feed is not None:
             told = some([f"{key} from {old} to {new}" for key, (old, new) in changes.items()])
             self._recorder.announce("config_changed", f"From step {progress.step} on, these change: {told}.")
@@ -123,9 +134,27 @@ class Restorer:
                 f"self.rank_state was saved by {len(manifest.ranks)} ranks. Ranks beyond those start without."
             )
             self._recorder.announce("notice", message)
-        is_resized = self._peers.broadcast("resized", old.dataset_size != feed.layout.dataset_size)
+        differences = [
+            old.dataset_size != feed.layout.dataset_size,
+            old.split not in (None, feed.layout.split),
+        ]
+        is_resized, is_split_anew = self._peers.broadcast("resized", differences)
+        if is_split_anew and not is_resized and not self._is_resharded(manifest):
+            progress.mark_inexact(progress.step)
+            self._recorder.announce(
+                "notice",
+                "WARNING: the training Subset holds other samples than when it was saved, so validation samples "
+                "may have been trained on. Make the split inside train_dataloader(), with a seeded generator.",
+            )
         if progress.cursor and (self._is_resharded(manifest) or is_resized or old.unit != feed.layout.unit):
             progress.cursor, feed.position = 0, None
             progress.mark_inexact(progress.step)
             message = f"The data is divided differently now, so epoch {progress.epoch} starts over."
             self._recorder.announce("notice", message)
+
+
+def _named_damaged(root: Folder, reasons: dict[str, str]) -> Failed:
+    lines = "".join(f"\n  {name}: {why}" for name, why in reasons.items())
+    return Failed(
+        f"What was asked for in {root} is damaged.{lines}\n  Name another checkpoint; 'hardy verify' lists them."
+    )

@@ -126,6 +126,7 @@ class Loop:
             self._save("best")
 
     def _save(self, why: str) -> None:
+        self._boundaries.unsaved.after_steps()
         self._saver.save(why)
         self._reunite()
 
@@ -136,6 +137,7 @@ class Loop:
 
     def _finish(self) -> None:
         self._stepper.insist_on_an_update()
+        self._stepper.insist_on_a_loss()
         self._stepper.read_late_logs()
         self._validate("last")
         if not self._progress.ended:

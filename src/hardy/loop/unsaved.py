@@ -1,8 +1,10 @@
-"""Noticing when a hook changes something that a resumed run would not have."""
+"""Noticing when a hook or a step changes something that a resumed run would not have."""
 
 from typing import Any
 
-from hardy.attributes import Attributes, plain_name
+import torch
+
+from hardy.attributes import PLAIN, Attributes, plain_name
 from hardy.record.recorder import Recorder
 from hardy.text import some
 
@@ -15,6 +17,17 @@ class UnsavedChanges:
         self._told: set[str] = set()
         self._values: dict[str, object] = {}
         self._keys: set[str] = set()
+        self._own: dict[str, object] | None = None
+
+    def after_steps(self) -> None:
+        """At each save. What was absent or None at the first one is taken for scratch."""
+        now = self._own_values()
+        first = self._own = now if self._own is None else self._own
+        self._warn(
+            [name for name in first if now.get(name, first[name]) != first[name]],
+            "{} has changed during training, and no checkpoint holds it. If it carries over from one step to "
+            "the next, keep it in self.state.",
+        )
 
     def before_hook(self) -> None:
         self._values, self._keys = self._plain_values(), self._saved_keys()
@@ -48,6 +61,20 @@ class UnsavedChanges:
             for name, value in values.items()
             if isinstance(value, _SCALARS) and value == value and name != "training" and name[0] != "_"
         }
+
+    def _own_values(self) -> dict[str, object]:
+        attributes = self._attributes
+        second_names = {name for plain in PLAIN for name in attributes.second_names(plain)}
+        saved = {id(t) for m in attributes.modules().values() for t in (*m.parameters(), *m.buffers())}
+        found: dict[str, object] = {}
+        for name, value in attributes.namespace.items():
+            if name[0] == "_" or name in second_names or id(value) in saved:
+                continue
+            if isinstance(value, torch.Tensor) and not value.is_inference():
+                found[f"self.{name}"] = id(value), value._version
+            elif isinstance(value, _SCALARS) and value == value:
+                found[f"self.{name}"] = value
+        return found
 
     def _saved_keys(self) -> set[str]:
         keys = {*self._attributes.parameters(), *(name for name, _, _ in self._attributes.buffer_slots())}

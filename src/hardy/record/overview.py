@@ -13,6 +13,7 @@ from hardy.text import span
 _STATES = ("running", "interrupted", "stopped", "failed", "finished")
 _MOST_METRICS = 8
 _MOST_CAUSES = 5
+_MOST_LINES, _WIDEST_LINE = 40, 500
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Overview:
         if self.state == "running":
             return f"Look at the job on {self.owner.get('host')}." if self.reason else "Nothing to do."
         if self.state == "finished":
-            return f"To get the weights: hardy export {run}"
+            return f"To get the weights: hardy export {run} -o model.safetensors"
         if self.state == "failed":
             return f"Fix the cause, then start it again: it {again}. Details: hardy events {run} --tracebacks"
         job = self.owner.get("job")
@@ -119,7 +120,7 @@ def describe(overview: Overview) -> dict[str, str]:
     exactness = {True: "yes", False: f"no, from step {overview.inexact_from or 0:,} on", None: "unknown"}
     command = shlex.join(overview.command) if isinstance(overview.command, list) else overview.command
     lines = {
-        "Reason": overview.reason,
+        "Reason": overview.reason and _shortened(overview.reason),
         "Step": _progress(overview),
         "Metrics": _metrics(overview.metrics),
         "Best": best and f"{best['metric']} {number(best['value'])} at step {best['step']:,}",
@@ -140,6 +141,15 @@ def counted(count: int, noun: str) -> str:
 
 def number(value: object) -> str:
     return f"{value:.5g}" if isinstance(value, float) else str(value)
+
+
+def _shortened(reason: str) -> str:
+    """An exception may quote a whole batch. --json and the events have all of it."""
+    lines = [
+        line if len(line) <= _WIDEST_LINE else f"{line[:_WIDEST_LINE]}..." for line in reason.split("\n")
+    ]
+    half = _MOST_LINES // 2
+    return "\n".join(lines if len(lines) <= _MOST_LINES else [*lines[:half], "...", *lines[-half:]])
 
 
 def _progress(overview: Overview) -> str:

@@ -19,7 +19,7 @@ from hardy.step.undo import clone
 
 _OWN_METRICS = ("train/loss", "train/grad_norm", "lr")
 _MOST_PIECES = 64
-_MOST_STEPS_WITHOUT_LOSS = 100
+_LONG_WITHOUT_UPDATE = 100
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,6 @@ class Stepper:
         self._way_back: tuple[object, int, Callable[[], None]] | None = None
         self._loaded: Loaded | None = None
         self._new_bad_samples: set[str] = set()
-        self._steps_without_loss = 0
         self._values: dict[str, float] = {}
         self._late: tuple[int, dict[str, Number]] | None = None
 
@@ -58,8 +57,9 @@ class Stepper:
             while True:
                 ballot = self._run_part(batch, self._progress.part)
                 if self._progress.part == 0:
-                    if self._steps_without_loss == _MOST_STEPS_WITHOUT_LOSS:
-                        self.insist_on_an_update()
+                    if self._progress.step == _LONG_WITHOUT_UPDATE and not self._progress.updates:
+                        message = f"WARNING: none of the first {_LONG_WITHOUT_UPDATE} steps has given a loss."
+                        self._around.recorder.announce("notice", message)
                     return ballot
         finally:
             self._loaded = None
@@ -134,9 +134,6 @@ class Stepper:
                 progress.mark_inexact(progress.step)
             if ballot.weight:
                 self._update(transaction, trial)
-            elif progress.step == 0:
-                self._way_back = self._lasting(), 0, self._hooks.mark()
-            self._steps_without_loss += not ballot.weight and not ballot.drops and progress.part == 0
             transaction.drop_gradients()
             self._advance(batch)
         return ballot
@@ -225,11 +222,16 @@ class Stepper:
         """A run too short for a long streak must not pass for trained when every step failed."""
         if self._progress.updates == 0 and self._skips[0].streak:
             self._give_up(self._skips[0].all_failed())
-        if self._progress.updates == 0 and self._steps_without_loss == self._progress.step > 0:
+
+    def insist_on_a_loss(self) -> None:
+        """At the end of the run. Until then, steps without a loss may be a warm-up."""
+        progress = self._progress
+        if progress.step and not progress.updates and "train/loss_scale" not in progress.metrics:
             error = Failed(
-                f"training_step has given no loss in {self._progress.step} steps. Is a return missing?"
+                f"None of the run's {progress.step} steps has given a loss, so nothing was trained. Mend "
+                "training_step, and use another trainer.run_dir."
             )
-            self._give_up(error)
+            raise Halt(error)
 
     def _lasting(self) -> object:
         return self._progress.updates, self._progress.epoch, self._progress.validated_step

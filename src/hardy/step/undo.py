@@ -1,6 +1,7 @@
 """Putting back what a failed step has changed besides gradients."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def clone(value: Any) -> Any:
 class Undo:
     def __init__(self, attributes: Attributes, gate: Gate) -> None:
         self._attributes, self._gate = attributes, gate
-        self._values: dict[str, Any] | None = None
+        self._before: Before | None = None
         self._originals: list[torch.Tensor | None] = []
         self._copies: list[torch.Tensor] = []
         self.refresh()
@@ -39,6 +40,7 @@ class Undo:
         """Look at the trainer's attributes again, after something that may have added to them."""
         self._slots = self._attributes.buffer_slots()
         self.parameters = list(self._attributes.parameters().values())
+        self._optimizers = [item for item in self._attributes.managed if isinstance(item, Optimizer)]
         self._small = {
             name: item
             for name, item in self._attributes.stateful().items()
@@ -51,16 +53,23 @@ class Undo:
     def take(self) -> None:
         self._gate.hold()
         try:
-            values = {name: clone(self._attributes.namespace[name]) for name in PLAIN}
+            before = Before()
+            for name in PLAIN:
+                held = self._attributes.namespace[name]
+                before.values[name] = clone(held) if held else {}
+                before.second_names[name] = self._attributes.second_names(name) if held else {}
             for name, item in list(self._small.items()):
                 state = item.state_dict()
                 if sum(tensor.numel() for tensor in tensors_in(state)) > _SMALL_ELEMENTS:
                     del self._small[name]  # An EMA, say, which changes only after the update.
                 else:
-                    values[name] = clone(state)
+                    before.values[name] = clone(state)
+            for optimizer in self._optimizers:
+                for group in optimizer.param_groups:
+                    before.groups[id(group)] = group.copy()
             if self._slots:
                 self._copy_buffers()
-            self._values = values
+            self._before = before
         finally:
             self._gate.release()
 
@@ -78,17 +87,20 @@ class Undo:
             torch._foreach_copy_(self._copies, live)
 
     def discard(self) -> None:
-        self._values = None
+        self._before = None
 
     @torch.no_grad()
     def restore(self) -> None:
-        if self._values is None:
+        if (before := self._before) is None:
             return
-        for name, value in clone(self._values).items():
+        for name, value in clone(before.values).items():
             if name in PLAIN:
-                self._attributes.refill(name, value)
+                self._attributes.refill(name, value, before.second_names[name])
             else:
                 self._small[name].load_state_dict(value)
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group.update(before.groups.get(id(group), ()))
         copies = iter(self._copies)
         for (_, module, name), original in zip(self._slots, self._originals, strict=True):
             module._buffers[name] = original
@@ -99,9 +111,8 @@ class Undo:
 
     def before(self) -> Before:
         """For a rescue, with the gate frozen. Empty if no step is in flight."""
-        if (values := self._values) is None:
+        if (before := self._before) is None:
             return Before()
         copies, pairs = iter(self._copies), zip(self._slots, self._originals, strict=True)
-        return Before(
-            {slot[0]: None if original is None else next(copies) for slot, original in pairs}, values
-        )
+        buffers = {slot[0]: None if original is None else next(copies) for slot, original in pairs}
+        return replace(before, buffers=buffers)
