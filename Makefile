@@ -17,7 +17,7 @@ lint: .venv/has-dev
 	$(BIN)/lint-imports
 
 bench: .venv/has-dev
-	for name in overhead checkpoints status restart chaos fault_matrix; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in overhead checkpoints status restart chaos fault_matrix soak; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,11 @@
 """The workload in Accelerate: `save_state`, `load_state`, a seedable sampler and `skip_first_batches`."""
 
+# ruff: noqa: E402
 import shutil
+
+from lean import hide_optional_libraries
+
+hide_optional_libraries()
 
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration

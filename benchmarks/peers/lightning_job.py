@@ -1,6 +1,11 @@
 """The workload in Lightning: frequent checkpoints, `ckpt_path="last"` and a stateful loader."""
 
+# ruff: noqa: E402
 import os
+
+from lean import hide_optional_libraries
+
+hide_optional_libraries()
 
 import lightning
 from lightning.pytorch.callbacks import ModelCheckpoint

@@ -25,7 +25,7 @@ def expose_disk_calls():
     calls = {"open", "write", "flush", "fsync", "mkdir", "replace", "unlink", "rmdir"}
 
     def watch(frame, event, function):
-        is_ours = frame.f_code.co_filename.endswith(("storage.py", "tensor_files.py", "shutil.py"))
+        is_ours = frame.f_code.co_filename.endswith(("storage/local.py", "tensor_files.py", "shutil.py"))
         if event == "c_call" and function.__name__ in calls and is_ours and Patient.saving:
             caller = frame.f_code.co_name
             if caller == "take" and Patient.entries.append(1) is None and len(Patient.entries) % 20:

@@ -18,7 +18,8 @@ from safetensors.torch import load
 from hardy.checkpoint.catalog import Catalog
 from hardy.cli import main
 from hardy.errors import UsageError
-from hardy.storage import RemoteFolder, open_folder
+from hardy.storage import open_folder
+from hardy.storage.remote import RemoteFolder
 
 pytestmark = [pytest.mark.service, pytest.mark.xdist_group("s3")]
 

@@ -1,12 +1,13 @@
 """An existing LightningModule under hardy: as under Lightning's own Trainer, and exact after faults."""
 
 import json
+import signal
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
-from harness import at, kill, raises
+from harness import at, kill, raises, send
 from harness.rank import fit
 
 CFG = {"trainer": {"max_epochs": 3, "checkpoint": {"every_steps": 4}}}
@@ -107,7 +108,7 @@ def test_a_changed_hyperparameter_is_refused_until_allowed_and_no_key_is_stored(
         return make
 
     job = warm_jobs(with_rate(0.05), CFG)
-    job.attempt(1, [kill(step=5)])
+    job.attempt(1, [send(signal.SIGTERM, step=3)])
     job.trainer = with_rate(0.01)
     assert job.run().code == 2 and "hparams.lr: 0.05 -> 0.01" in job.log
     assert job.run(trainer__allow_changes=["hparams.lr"]).code == 0, job.log

@@ -54,9 +54,10 @@ class Launcher:
     @classmethod
     def _process_started(cls) -> float:
         """Imports count as part of a run, but not a notebook's past or an earlier trainer's time."""
-        born, now = psutil.Process().create_time(), time.time()
+        # The time of boot is known only to the second, so the age is taken from the clock that runs since.
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - (psutil.Process().create_time() - psutil.boot_time())
         is_first, cls._fitted_in = cls._fitted_in != os.getpid(), os.getpid()
-        return born if is_first and not is_interactive() and 0 < now - born < _LONGEST_START_UP else now
+        return time.time() - (age if is_first and not is_interactive() and 0 < age < _LONGEST_START_UP else 0)
 
     @property
     def is_gone(self) -> bool:

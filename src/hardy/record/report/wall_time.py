@@ -105,7 +105,8 @@ class _Attempt:
         self.start, self.end, self.last_row = last.get("start", {}), last.get("end", {}), last_row or {}
         # Only what happened on rank 0's host is on the same clock as the start and the metrics.
         hosts = self.start.get("hosts", [])
-        ranks = {rank for rank, host in enumerate(hosts) if host == hosts[0]}
+        self.host: str | None = hosts[0] if hosts else None
+        ranks = {rank for rank, host in enumerate(hosts) if host == self.host}
         times = [event["time"] for event in events if not ranks or event.get("rank") in ranks]
         self.ended: float = max([*times, self.last_row.get("time", 0.0)])
         self.ready: float = self.start.get("time", self.ended)
@@ -118,7 +119,8 @@ class _Attempt:
         # An attempt that died while starting names no launcher.
         relaunched = launches[0] == launches[1] if all(launches) else before.end.get("crashed", False)
         gap = Piece(RESTARTING if relaunched else QUEUED, max(self.began - before.ended, 0.0))
-        began = min(max(self.began, before.ended), self.ready) if relaunched else self.began
+        shares_clock = relaunched or (self.host == before.host and before.ended <= self.ready)
+        began = min(max(self.began, before.ended), self.ready) if shares_clock else self.began
         return [gap, Piece(RESTARTING, self.ready - began)]
 
     def work(self, redone: list[Redone], is_live: bool) -> list[Piece]:
