@@ -128,8 +128,8 @@ def steps():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["hardy.trainer", "torch._dynamo"])
     cases = [
-        ("Tiny MLP", (256,), 32, 800, 9, "at most 1.3"),
-        ("50 ms steps", (768, 768, 768), 512, 35, 9, "at most 1.03"),
+        ("Tiny MLP", (256,), 32, 800, 21, "at most 1.3"),
+        ("50 ms steps", (768, 768, 768), 512, 25, 31, "at most 1.03"),
     ]
     for name, widths, batch_size, count, rounds, target in cases:
         for ranks in (1, 2):

@@ -8,10 +8,10 @@ import time
 from peers.jobs import PEERS, Peer, print_table, running
 
 
-def measure(peer: Peer, ranks: int, kills: int) -> tuple[list[float], list[int]]:
+def measure(peer: Peer, ranks: int, kills: int, *args: str) -> tuple[list[float], list[int]]:
     """The seconds that each restart took, and the steps that it had to do again."""
     choices, seconds, redone = random.Random(0), [], []
-    with running(peer, ranks) as job:
+    with running(peer, ranks, *args) as job:
         for _ in range(kills):
             job.run_until(time.time() + choices.uniform(2, 3))
             killed_at = job.kill_a_rank(choices)
@@ -30,17 +30,17 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=["hardy", "lightning"])
     args = parser.parse_args()
-    results = {PEERS[name].name: measure(PEERS[name], args.ranks, args.kills) for name in args.peers}
-    figures = {name: (each[0], statistics.median(each), max(each)) for name, (each, _) in results.items()}
-    baseline = next(iter(figures.values()))
     rows = []
-    for name, (_, redone) in results.items():
-        times = [
-            f"{own:.2f} s ({own / base:.0f}x)" for own, base in zip(figures[name], baseline, strict=True)
-        ]
-        rows.append([name, *times, f"{statistics.mean(redone):.1f}"])
+    for job, flags in (("Tiny MLP", ["--tiny"]), ("0.8M parameters", [])):
+        baseline = None
+        for peer in map(PEERS.get, args.peers):
+            seconds, redone = measure(peer, args.ranks, args.kills, *flags)
+            figures = seconds[0], statistics.median(seconds), max(seconds)
+            baseline = baseline or figures
+            times = [f"{own:.2f} s ({own / base:.0f}x)" for own, base in zip(figures, baseline, strict=True)]
+            rows.append([job, peer.name, *times, f"{statistics.mean(redone):.1f}"])
     print(f"Kill to next finished step: {args.kills} kills, {args.ranks} CPU ranks.\n")
-    print_table(["", "First restart", "Median", "Slowest", "Steps redone per kill"], rows)
+    print_table(["Job", "", "First restart", "Median", "Slowest", "Steps redone per kill"], rows)
 
 
 if __name__ == "__main__":

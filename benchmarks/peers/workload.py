@@ -9,14 +9,16 @@ import json
 import os
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-FEATURES, WIDTH, CLASSES = 64, 512, 10
+FEATURES, CLASSES = 64, 10
 DIGEST_EVERY = 50
+_TINY = {"batch_size": 32, "samples": 4096, "widths": (256,)}
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Workload(torch.utils.data.Dataset):
     checkpoint_every: int
     batch_size: int = 128
     samples: int = 50_000
+    widths: tuple[int, ...] = (512, 512, 512, 512)
 
     @classmethod
     def from_command_line(cls) -> "Workload":
@@ -33,7 +36,9 @@ class Workload(torch.utils.data.Dataset):
         parser.add_argument("folder", type=Path)
         parser.add_argument("--steps", type=int, default=10**8)
         parser.add_argument("--checkpoint-every", type=int, default=50)
-        return cls(**vars(parser.parse_args()))
+        parser.add_argument("--tiny", action="store_true")
+        given = vars(parser.parse_args())
+        return cls(**(_TINY if given.pop("tiny") else {}), **given)
 
     def __post_init__(self) -> None:
         self._inputs = torch.randn(self.samples, FEATURES, generator=torch.Generator().manual_seed(0))
@@ -46,8 +51,10 @@ class Workload(torch.utils.data.Dataset):
         return self._inputs[index], self._labels[index]
 
     def model(self) -> nn.Module:
-        hidden = [layer for _ in range(3) for layer in (nn.Linear(WIDTH, WIDTH), nn.GELU())]
-        return nn.Sequential(nn.Linear(FEATURES, WIDTH), *hidden, nn.Dropout(0.1), nn.Linear(WIDTH, CLASSES))
+        hidden = [
+            layer for pair in pairwise((FEATURES, *self.widths)) for layer in (nn.Linear(*pair), nn.GELU())
+        ]
+        return nn.Sequential(*hidden, nn.Dropout(0.1), nn.Linear(self.widths[-1], CLASSES))
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         return torch.optim.AdamW(model.parameters(), lr=1e-3)

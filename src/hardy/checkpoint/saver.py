@@ -67,6 +67,7 @@ class Saver:
         self._direct = DirectFetcher(self._world.device)
         self._serials = count(1)
         self._thread: threading.Thread | None = None
+        self._pruner: threading.Thread | None = None
         self._result: Outcome | BaseException | None = None
         self._failures = 0
         self._timetable = Timetable(settings.checkpoint, office.earlier_uptime, office.earlier_failures)
@@ -239,6 +240,7 @@ class Saver:
     def finish(self, *, must_succeed: bool = False) -> None:
         """Wait for the save in flight, and act on how it went. All ranks call this together."""
         self._office.activity.enter("save")
+        self._await_pruning()
         if self._thread is None:
             return
         self._thread.join()
@@ -288,12 +290,20 @@ class Saver:
 
     def prune(self) -> None:
         """On rank 0, after a load has shown that the checkpoint of this step is good."""
-        self._retention.prune(self._progress.step)
+        self._pruner = threading.Thread(
+            target=self._retention.prune, args=(self._progress.step,), name="hardy-prune", daemon=True
+        )
+        self._pruner.start()
+
+    def _await_pruning(self) -> None:
+        if self._pruner is not None:
+            self._pruner.join()
 
     def _warn_of_pruning(self, message: str) -> None:
         self._recorder.tell("prune_failed", message, cause="prune")
 
     def close(self) -> None:
+        self._await_pruning()
         if self._thread is not None:
             self._thread.join()
         self.snapshot.close()

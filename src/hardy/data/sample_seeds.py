@@ -22,6 +22,7 @@ _GENERATORS: dict[Seed, Callable[[], object]] = {
     random.seed: random.random,
 }
 """How to seed each one, and how to read something that tells where it stands."""
+_SAMPLES_EXAMINED = 16
 
 
 class SampleSeeds:
@@ -52,7 +53,7 @@ class SampleSeeds:
         keys: list[int] = []
 
         def note_last_sample() -> None:
-            for seed, look in _GENERATORS.items() if keys else ():
+            for seed, look in _GENERATORS.items() if 0 < len(keys) <= _SAMPLES_EXAMINED else ():
                 after = look()
                 seed(keys[-1])
                 if look() != after:

@@ -24,6 +24,7 @@ from hardy.process.placement import Placement
 CHANNELS = ("main", "saves", "watch")
 _FAN_OUT = 16
 _GREETING_SECONDS = 5.0
+_SURELY_BUFFERED = 2048
 
 _open_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
@@ -54,8 +55,21 @@ class Link:
         return self.socket.fileno()
 
     def send(self, message: Any) -> None:
+        self._send_text(json.dumps(message))
+
+    def trade(self, message: Any, *, may_wait: bool) -> Any:
+        """Both ends call this, and one of them may wait: two long messages at once would block each other."""
+        text = json.dumps(message)
+        if may_wait and len(text) > _SURELY_BUFFERED:
+            theirs = self.receive()
+            self._send_text(text)
+            return theirs
+        self._send_text(text)
+        return self.receive()
+
+    def _send_text(self, text: str) -> None:
         try:
-            self.socket.sendall(json.dumps(message).encode() + b"\n")
+            self.socket.sendall(text.encode() + b"\n")
         except OSError as error:
             raise PeerLost(self.rank) from error
 
@@ -63,7 +77,7 @@ class Link:
         while not self.has_message():
             self.read_some()
         line, _, self._buffer = self._buffer.partition(b"\n")
-        return json.loads(line)
+        return json.loads(line.decode())
 
     def has_message(self) -> bool:
         return b"\n" in self._buffer
@@ -93,6 +107,10 @@ class Neighbours:
     @property
     def links(self) -> list[Link]:
         return self.children if self.parent is None else [self.parent, *self.children]
+
+
+def last_child_of_first(world_size: int) -> int:
+    return min(_FAN_OUT, world_size - 1)
 
 
 def connect(store: dist.Store, place: Placement, check: Callable[[str], None]) -> dict[str, Neighbours]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from hardy.errors import Failed, HardyError, pack, unpack
-from hardy.process.links import Neighbours
+from hardy.process.links import Link, Neighbours, last_child_of_first
 
 T = TypeVar("T")
 
@@ -27,20 +27,31 @@ class Peers:
     def reduce(self, topic: str, value: T, merge: Callable[[T, T], T]) -> T:
         """Merge every rank's value, always in the same order, and give all of them the result."""
         parent, children = self._neighbours.parent, self._neighbours.children
+        # Rank 0 and its last child trade what they have, and both merge. That spares a wait for the answer.
+        partner = None
+        if parent is None and children:
+            *children, partner = children
+        elif parent is not None and self.rank == last_child_of_first(self.size):
+            partner = parent
         for child in children:
-            their_topic, theirs = child.receive()
-            if their_topic != topic:
-                raise Failed(
-                    f"The ranks have parted ways: rank {self.rank} is at '{topic}' and rank {child.rank} "
-                    f"at '{their_topic}'. Give all ranks the same config, loaders and optimizers."
-                )
-            value = merge(value, theirs)
-        if parent is not None:
+            value = merge(value, self._checked(topic, child, child.receive()))
+        if partner is not None:
+            theirs = self._checked(topic, partner, partner.trade([topic, value], may_wait=parent is None))
+            value = merge(value, theirs) if parent is None else merge(theirs, value)
+        elif parent is not None:
             parent.send([topic, value])
             value = parent.receive()
         for child in children:
             child.send(value)
         return value
+
+    def _checked(self, topic: str, link: Link, message: list[Any]) -> Any:
+        if message[0] != topic:
+            raise Failed(
+                f"The ranks have parted ways: rank {self.rank} is at '{topic}' and rank {link.rank} "
+                f"at '{message[0]}'. Give all ranks the same config, loaders and optimizers."
+            )
+        return message[1]
 
     def gather(self, topic: str, value: T) -> list[T]:
         pairs: list[list[Any]] = self.reduce(topic, [[self.rank, value]], lambda a, b: a + b)

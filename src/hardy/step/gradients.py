@@ -1,5 +1,6 @@
 """The gradients of one update: who has them, how large they are, and scaling them."""
 
+import math
 import operator
 from collections.abc import Callable
 
@@ -39,7 +40,8 @@ class Gradients:
     def _present(self) -> list[torch.Tensor]:
         return [grad for parameter in self.parameters if (grad := parameter.grad) is not None]
 
-    def norm(self) -> torch.Tensor:
+    def norm(self, *, to_clip: bool) -> torch.Tensor | float:
+        """Only clipping needs it as a tensor, with torch's own rounding."""
         grads = [grad.coalesce().values() if grad.is_sparse else grad for grad in self._present()]
         if not grads:
             return torch.zeros(())
@@ -50,6 +52,8 @@ class Gradients:
             ]
         else:
             norms = list(torch._foreach_norm(grads))
+        if not to_clip and norms[0].is_cpu:
+            return math.hypot(*map(float, norms))
         return torch.linalg.vector_norm(torch.stack(norms))  # type: ignore[no-any-return]
 
     def scale(self, factor: float) -> None:

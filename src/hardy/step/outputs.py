@@ -1,8 +1,9 @@
 """What a step returns and logs, kept on its device until one packed readback."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -11,7 +12,8 @@ from hardy.errors import Failed
 Number = torch.Tensor | float
 
 
-class Output(NamedTuple):
+@dataclass(slots=True)
+class Output:
     loss: torch.Tensor | None
     weight: Number | None
     values: dict[str, Number]
@@ -44,9 +46,8 @@ class Log:
 
 
 def read_output(returned: Any, logged: Mapping[str, Number], prefix: str) -> Output:
-    if (
-        isinstance(returned, torch.Tensor) and not logged and returned.numel() == 1
-    ):  # The usual case, quickly.
+    # The usual case, quickly.
+    if isinstance(returned, torch.Tensor) and not logged and returned.numel() == 1:
         loss = returned.detach()
         return Output(returned, None, {f"{prefix}/loss": loss}, {"loss": loss})
     if returned is None:

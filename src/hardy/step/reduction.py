@@ -68,14 +68,13 @@ class Reduction:
     def _fix_bucket_order(self) -> None:
         # DDP reorders its buckets after the first backward, which changes the order of summation. Here
         # that backward is the same in every process: last layer first, as real gradients tend to come.
-        for _ in range(2):
-            self.forward(lambda: None, reduce=True)
-            for index in reversed(range(len(self._parameters))):
-                self._add_zeros([index])
-            self._before = None
-            for parameter in self._parameters:
-                parameter.grad = None
-        self._unused = set()
+        self.forward(lambda: None, reduce=True)
+        for index in reversed(range(len(self._parameters))):
+            self._add_zeros([index])
+        self._before, self._unused = None, set()
+        for parameter in self._parameters:
+            parameter.grad = None
+        self.forward(lambda: None, reduce=False)  # The reordering is a collective in the next forward.
 
     def forward(self, call: Callable[[], Any], reduce: bool) -> Any:
         """With `reduce`, the next backward is the step's last, and is reduced while it runs."""

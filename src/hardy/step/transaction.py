@@ -51,7 +51,7 @@ class Tools:
 class Trial:
     ballot: Ballot = field(default_factory=Ballot)
     outputs: list[tuple[MicroBatch, Output]] = field(default_factory=list)
-    norm: torch.Tensor | None = None
+    norm: Number = 0.0
     norm_value: float = 0.0
     factor: float = 1.0
     """What the gradients must still be multiplied by."""
@@ -75,7 +75,7 @@ class Transaction:
         self._update_may_draw = "on_after_update" in hooks or not is_stock
         self._activity, self._progress = tools.around.activity, tools.around.progress
         self._key = seeds.derive(tools.settings.seed, "step", part)
-        self._usual_seconds = 0.0
+        self._usual_seconds, self._clips = 0.0, bool(tools.settings.gradient_clip_val)
         self.gradients = Gradients(update.optimizers, self._start_reduction if tools.world.size > 1 else None)
 
     def _start_reduction(self, parameters: list[nn.Parameter]) -> Reduction:
@@ -151,7 +151,8 @@ class Transaction:
             weight = float(weight)
         if micro.size and isinstance(weight, float) and weight == 0 and not loss.isfinite():
             return  # A mean over no tokens.
-        trial.outputs.append((micro, output._replace(loss=None)))
+        output.loss = None  # It would keep the graph alive.
+        trial.outputs.append((micro, output))
         self._activity.enter("backward")
         if reduction is not None:
             reduction.before_backward(loss)
@@ -160,7 +161,7 @@ class Transaction:
 
     def _measure(self, trial: Trial) -> None:
         ballot = trial.ballot
-        trial.norm = self.gradients.norm()
+        trial.norm = self.gradients.norm(to_clip=self._clips)
         numbers: list[Number] = [trial.norm]
         for micro, output in trial.outputs:
             numbers += [_weight(micro, output), *output.values.values()]
@@ -200,7 +201,7 @@ class Transaction:
         try:
             hook()
             logged = tools.log.take()
-            trial.norm = self.gradients.norm()
+            trial.norm = self.gradients.norm(to_clip=self._clips)
             trial.norm_value, *values = read_back([trial.norm, *logged.values()])
             trial.logged = dict(zip(logged, values, strict=True))
             if not math.isfinite(trial.norm_value):
@@ -230,7 +231,7 @@ class Transaction:
         self.gradients.scale(trial.factor)
         trial.norm_value *= trial.factor
         most = self._tools.settings.gradient_clip_val
-        if most and trial.norm is not None and trial.norm_value + 1e-6 > 0.99 * most:
+        if most and isinstance(trial.norm, torch.Tensor) and trial.norm_value + 1e-6 > 0.99 * most:
             self.gradients.clip(trial.norm * trial.factor, most)
         for optimizer in self.update.optimizers:
             optimizer.step()
