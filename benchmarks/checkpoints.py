@@ -50,9 +50,8 @@ class Case:
 
     @property
     def width(self):
-        return round(
-            math.sqrt(self.mib * 2**20 / 12 / self.layers)
-        )  # A weight and two moments, 4 bytes each.
+        # A weight and two moments, 4 bytes each.
+        return round(math.sqrt(self.mib * 2**20 / 12 / self.layers))
 
     @property
     def size(self):

@@ -167,7 +167,7 @@ def loading():
     data = Vectors(32 * 70, work=int(1_000 / (time.perf_counter() - began)))  # About 1 ms a sample.
     for workers in (0, 2):
         pairs = []
-        for _ in range(5):
+        for _ in range(15):
             loader = DataLoader(data, 32, shuffle=True, num_workers=workers)
             plain = pace([time.perf_counter() for _ in loader])
             with tempfile.TemporaryDirectory() as folder:
@@ -183,6 +183,11 @@ def loading():
 class Leaps(Timed):
     """Gets to the middle of the epoch in one step, which is all that a resumed run can tell."""
 
+    def training_step(self, batch):
+        if not self.marks:
+            self.loaded_at_first = self.loader.dataset.loaded
+        return super().training_step(batch)
+
     def on_after_update(self):
         if self.step == 0:
             self._view().progress.cursor += 5_000_000
@@ -192,10 +197,10 @@ class Leaps(Timed):
 def resume():
     def start(folder):
         data, began = Vectors(10_000_000), time.perf_counter()
-        trainer = Leaps(folder, mlp(256), DataLoader(data, 32, shuffle=True), 2)
+        trainer = Leaps(folder, mlp(256), DataLoader(data, 32, shuffle=True), 3)
         with contextlib.suppress(SystemExit):
             quietly(trainer)
-        return trainer.marks[0] - began, data.loaded
+        return trainer.marks[0] - began, trainer.loaded_at_first
 
     times = []
     for _ in range(3):

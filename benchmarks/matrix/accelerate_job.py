@@ -25,9 +25,8 @@ def train(workload: Workload) -> None:
         shuffle=True,
         num_workers=1,
         timeout=workload.timeout,
-        generator=torch.Generator().manual_seed(
-            0
-        ),  # Or starting it would draw from the restored random state.
+        # Or starting it would draw from the restored random state.
+        generator=torch.Generator().manual_seed(0),
     )
     model, optimizer, loader, val_loader = accelerator.prepare(
         model, workload.optimizer(model), loader, DataLoader(workload.validation_set, workload.batch_size)

@@ -41,14 +41,15 @@ class Assignment:
 
 
 def serve(job: Assignment, pipe: Connection, stacks: Connection, pulse: Any) -> None:
-    for (
-        number
-    ) in STOP_SIGNALS:  # A signal to the whole job must leave the rank its workers until it has saved.
+    # A signal to the whole job must leave the rank its workers until it has saved.
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     _follow_parent(job.is_forked)
     faulthandler.enable(stacks.fileno())
     faulthandler.register(DUMP_SIGNAL, stacks.fileno())
     torch.set_num_threads(1)
+    # Another thread hands each tensor over, in several exchanges. By default each waits 5 ms for the GIL.
+    sys.setswitchinterval(1e-4)
     job.reader.pack = _round_trip
 
     def mark(offset: int) -> None:

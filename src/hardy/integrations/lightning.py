@@ -93,9 +93,8 @@ class LightningTrainer(Trainer):
             for owner in self._owners:
                 is_first = (place.local_rank if owner.prepare_data_per_node else place.rank) == 0
                 self._current.world.peers.agree("prepare", owner.prepare_data if is_first else type(None))
-            seeds.seed_all(
-                seeds.derive(self.cfg.trainer.seed, "setup"), self.device
-            )  # As if all had prepared.
+            # As if all had prepared.
+            seeds.seed_all(seeds.derive(self.cfg.trainer.seed, "setup"), self.device)
             for owner in self._owners:
                 owner.setup(stage="fit")
             self._call("configure_model")

@@ -154,9 +154,8 @@ def _training_feed(
         and session.briefing.is_foreign
         and (saved.batch_size, saved.accumulation) != (layout.batch_size, layout.accumulation)
     ):
-        layout = training_layout(
-            loader, settings, replace(saved, unit=""), around
-        )  # A new run, with a batch of its own.
+        # A new run, with a batch of its own.
+        layout = training_layout(loader, settings, replace(saved, unit=""), around)
     feed = open_feed("train", loader, layout, Share(world.rank, world.size), pads, around)
     session.cleanup.callback(feed.close)
     by_epochs = settings.max_epochs and feed.steps_per_epoch and settings.max_epochs * feed.steps_per_epoch

@@ -81,9 +81,8 @@ class Drilled:
         substitute(fitting, "assemble", self._assemble)
         substitute(Stepper, "run", lambda stepper, batch: self._step(lambda b: run_step(stepper, b), batch))
         substitute(Catalog, "commit", commit_unless_killed)
-        substitute(
-            type(trainer), "configure_loggers", lambda _: None
-        )  # A tracker would list the drill as runs.
+        # A tracker would list the drill as runs.
+        substitute(type(trainer), "configure_loggers", lambda _: None)
         self._fit(trainer)
         self._note_state("end", trainer.step)
         raise SystemExit(0)
