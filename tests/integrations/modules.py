@@ -69,6 +69,7 @@ class Rich(L.LightningModule):
         self.train_acc(logits, y)
         self.train_scores.update(logits, y)
         self.log("train_loss", loss, on_step=True, on_epoch=True, sync_dist=True)
+        self.log("lr", 7.0)  # hardy has a metric of this name too.
         self.log("train_acc", self.train_acc, on_step=True, on_epoch=True)
         self.log("by_zeros", loss, on_step=False, on_epoch=True, batch_size=1 + int((y == 0).sum()))
         self.log("worst", loss, on_step=False, on_epoch=True, reduce_fx="max")
@@ -129,7 +130,7 @@ class Rich(L.LightningModule):
         self.log("best", self.best.compute())
 
     def on_train_epoch_end(self):
-        self.note("on_train_epoch_end")
+        self.note("on_train_epoch_end", self.optimizers().param_groups[0]["lr"])
         self.epochs_seen += 1
         self.log("doubled", 2 * self.trainer.callback_metrics["train_loss_epoch"])
         self.log("epochs_seen", float(self.epochs_seen))

@@ -112,7 +112,10 @@ def test_a_changed_hyperparameter_is_refused_until_allowed_and_no_key_is_stored(
     job.trainer = with_rate(0.01)
     assert job.run().code == 2 and "hparams.lr: 0.05 -> 0.01" in job.log
     assert job.run(trainer__allow_changes=["hparams.lr"]).code == 0, job.log
-    assert job.metric("lr")[5] == 0.01
+    assert (
+        job.run(trainer__allow_changes=["hparams.lr"]).state["optimizers"][0]["param_groups"][0]["lr"]
+        == 0.01 / 8
+    )
     stored = json.loads(Path(job.run_dir, "config.json").read_text())
     assert stored["hparams.schedule"] == "bare" and "hunter2" not in str(stored)
 

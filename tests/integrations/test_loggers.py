@@ -93,6 +93,29 @@ def test_tensorboard_and_csv_hold_each_step_once_after_kills(warm_jobs):
     assert any(b"batch_size" in data for data in stored) and not any(b"hunter2" in data for data in stored)
 
 
+def test_a_restart_keeps_what_the_user_wrote_to_tensorboard_for_steps_that_stand(warm_jobs):
+    class Illustrated(Toy):
+        def configure_loggers(self):
+            self.board = real_loggers()[0]
+            return self.board
+
+        def on_before_update(self):
+            if self.rank == 0:
+                self.board.experiment.add_scalar("own", 1.0, self.step)
+                self.board.experiment.flush()
+
+    def own_steps(_):
+        from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+        return {
+            event.step for event in EventAccumulator("logs/fabric-board/version_0").Reload().Tensors("own")
+        }
+
+    job = warm_jobs(Illustrated, trainer__max_steps=9)
+    assert job.run(2, [once_sent(2), kill(1, step=6)]).code == 0, job.log
+    assert job.run(action=own_steps).returned[0] == set(range(9))
+
+
 def test_a_rescue_by_another_rank_leaves_no_gap(warm_jobs):
     job = warm_jobs(logging_to(real_loggers))
     assert job.run(2, [kill(0, step=10)]).code == 0, job.log

@@ -5,7 +5,8 @@ import signal
 from pathlib import Path
 
 import pytest
-from harness import send
+import torch
+from harness import Toy, send
 
 STOP = [send(signal.SIGTERM, 0, step=9)]
 
@@ -101,3 +102,24 @@ def test_the_best_value_is_forgotten_when_another_metric_is_monitored(jobs):
     heir = jobs(**changes, trainer__checkpoint__mode="max")
     assert heir.run().result["best_step"] == 52
     assert heir.checkpoints[-1].name.endswith("-best")
+
+
+def test_an_heir_without_a_scheduler_trains_at_its_own_rate_or_says_that_nothing_is_left(jobs):
+    class Constant(Toy):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.model.parameters(), lr=self.cfg.lr)
+
+    source = jobs()
+    source.run()
+    heir = jobs(Constant, trainer__resume_from=source.run_dir, trainer__max_epochs=4, lr=0.03)
+    assert "nothing is left to train" not in heir.run().log
+    assert set(heir.metric("lr").values()) == {0.03}
+    assert "nothing is left to train" in jobs(trainer__resume_from=source.run_dir).run().log
+
+
+def test_an_heir_of_a_run_that_stopped_early_gets_its_own_patience(jobs):
+    flat = type("Flat", (Toy,), {"validation_step": lambda *_: {"loss": 1.0}})
+    changes = {"trainer.early_stopping.patience": 1, "trainer.max_epochs": 9}
+    source = jobs(flat, **changes)
+    assert source.run().result["epoch"] == 2
+    assert jobs(flat, **changes, trainer__resume_from=source.run_dir).run().result["epoch"] == 3

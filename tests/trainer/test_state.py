@@ -3,6 +3,7 @@
 import math
 import random
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -106,15 +107,35 @@ def test_a_learning_rate_changed_in_the_step_is_undone_and_rescued_as_it_was(job
 def test_a_plain_attribute_that_steps_change_is_warned_of_once(jobs):
     class Counting(Toy):
         def configure_model(self):
-            self.count, self.centre, self.scratch = 0, torch.zeros(2), None
-            return super().configure_model()
+            self.count, self.scratch, self.shadow = 0, None, {"w": torch.zeros(2)}
+            self.helper = SimpleNamespace(average=torch.zeros(2))
+            model = super().configure_model()
+            model.outputs = []
+            return model
 
         def training_step(self, batch):
             self.count, self.scratch = self.count + 1, self.step
-            self.centre += 1
+            self.shadow["w"] += 1
+            self.helper.average += 1
+            self.model.outputs.append(self.step)
             return super().training_step(batch)
 
-    assert jobs(Counting).run().log.count("WARNING: self.count, self.centre has changed during training") == 1
+    log = jobs(Counting).run().log
+    assert (
+        log.count("WARNING")
+        == log.count("self.count, self.shadow, self.helper, self.model.outputs has changed")
+        == 1
+    )
+
+
+def test_a_value_that_is_set_again_at_start_up_gets_no_warning(jobs):
+    class Careful(Toy):
+        def on_fit_start(self):
+            self.temperature = 1 / (1 + self.epoch)
+
+        on_epoch_start = on_fit_start
+
+    assert "WARNING" not in jobs(Careful).run().log
 
 
 @pytest.mark.parametrize("kind", [list, np.array])

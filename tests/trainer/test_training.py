@@ -342,3 +342,14 @@ def test_steps_without_a_loss_may_be_a_warm_up_but_not_the_whole_run(jobs):
 def test_a_hook_with_lightnings_name_is_warned_of(jobs):
     log = jobs(type("Habitual", (Toy,), {"on_train_epoch_end": lambda _: None})).run(2).log
     assert log.count("never calls on_train_epoch_end(). Its hook for that is on_epoch_end()") == 1
+
+
+def test_an_entry_listed_twice_gets_two_turns_and_its_scheduler_one(jobs):
+    class Twice(Toy):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
+            halving = {"scheduler": lr_scheduler.ExponentialLR(optimizer, 0.5), "interval": "step"}
+            return [{"optimizer": optimizer, "lr_scheduler": halving, "step": self.training_step}] * 2
+
+    state = jobs(Twice, trainer__max_steps=3).run().state
+    assert (state["updates"], state["optimizers"][0]["param_groups"][0]["lr"]) == (6, 0.01 / 8)

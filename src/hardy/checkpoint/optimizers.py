@@ -132,6 +132,11 @@ class OptimizerState:
             for old, new in zip(saved["as_configured"], self.as_configured, strict=False)
         ]
 
+    def forget_schedule(self) -> None:
+        """Its scheduler is gone, so the rates are those that are configured."""
+        for group, configured in zip(self.optimizer.param_groups, self.as_configured, strict=False):
+            group.update({"lr": copy.deepcopy(configured["lr"])} if "lr" in configured else {})
+
     def reconfigure(self, saved: Mapping[str, Any], scheduled: Settings | None) -> None:
         """After `restore`. `scheduled` is where the schedulers, run again from the start, left the groups."""
         every = self._changes(saved)

@@ -294,6 +294,8 @@ class RunState:
             state.restore(saved, names)
             if scheduled is not None:
                 state.reconfigure(saved, scheduled[number] if schedule.drives(state.optimizer) else None)
+            if not schedule.fits(loaded["schedule"]) and not schedule.drives(state.optimizer):
+                state.forget_schedule()
         if scheduled is None:
             schedule.load_state_dict(loaded["schedule"])
         return differs

@@ -160,13 +160,8 @@ class LightningTrainer(Trainer):
         if self._call("on_train_batch_start", batch, index) == -1:
             raise UsageError("on_train_batch_start() returned -1. hardy cannot end an epoch early.")
         returned = self._call("training_step", batch, index)
-        outputs = (
-            dict(returned)
-            if isinstance(returned, Mapping)
-            else {}
-            if returned is None
-            else {"loss": returned}
-        )
+        outputs = {} if returned is None else {"loss": returned}
+        outputs = dict(returned) if isinstance(returned, Mapping) else outputs
         if isinstance(loss := outputs.get("loss"), torch.Tensor):
             self._call("on_before_backward", loss)
             outputs["loss"] = loss.detach()
@@ -288,7 +283,8 @@ class LightningTrainer(Trainer):
         if is_plain and not any(defines(self.model, name) for name in _GRADIENT_HOOKS):
             del hooks["on_before_update"]  # It costs a second vote.
         trains = self._facts.train_loader is not None or self._first_to_define("train_dataloader")
-        return replace(recipe, hooks=hooks, train_dataloader=recipe.train_dataloader if trains else None)
+        loader = recipe.train_dataloader if trains else None
+        return replace(recipe, hooks=hooks, train_dataloader=loader, schedules_before_epoch_end=True)
 
 
 @contextmanager

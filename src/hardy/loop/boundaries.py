@@ -1,24 +1,25 @@
 """What happens between steps: validations, epochs and their hooks, each exactly once."""
 
 import math
-from collections.abc import Callable, Mapping
 from typing import Any
 
 from hardy import seeds
 from hardy.errors import UsageError
 from hardy.loop.assembly import Machine
+from hardy.loop.recipe import Recipe
 from hardy.loop.unsaved import UnsavedChanges
 from hardy.process.peers import Halt
 from hardy.step.outputs import full_name, read_values
 
 
 class Boundaries:
-    def __init__(self, machine: Machine, hooks: Mapping[str, Callable[..., None]]) -> None:
-        self._machine, self._hooks, self._tools = machine, hooks, machine.tools
+    def __init__(self, machine: Machine, recipe: Recipe) -> None:
+        self._machine, self._hooks, self._tools = machine, recipe.hooks, machine.tools
         self._around, self._settings = machine.tools.around, machine.tools.settings
         self._progress = self._around.progress
-        self.unsaved = UnsavedChanges(machine.attributes, machine.dataset, self._around.recorder)
-        self.has_end_hook = "on_fit_end" in hooks
+        self.unsaved = UnsavedChanges(recipe.kind, machine.attributes, machine.dataset, self._around.recorder)
+        self.has_end_hook = "on_fit_end" in recipe.hooks
+        self._schedules_first = recipe.schedules_before_epoch_end and not machine.schedule.monitors
 
     def call(self, name: str, *args: Any) -> dict[str, float]:
         """Run a hook, and return what it logged."""
@@ -47,8 +48,11 @@ class Boundaries:
         if not self._machine.evaluator.feeds:
             self._require(self._machine.schedule.monitors)
         with self._tools.gate:
+            if self._schedules_first:
+                self._machine.schedule.tick("epoch", progress.metrics)
             self.call_and_record("on_epoch_end")
-            self._machine.schedule.tick("epoch", progress.metrics)
+            if not self._schedules_first:
+                self._machine.schedule.tick("epoch", progress.metrics)
             progress.epoch, progress.cursor, progress.epoch_started = progress.epoch + 1, 0, False
 
     def end_fit(self) -> None:

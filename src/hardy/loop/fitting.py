@@ -37,7 +37,7 @@ def fit(recipe: Recipe, view: View, session: Session) -> Result:
     if session.settings.checkpoint.monitor and not machine.evaluator.feeds:
         raise Halt(UsageError("trainer.checkpoint.monitor needs a validation: define val_dataloader()."))
     loaded = _restore(machine, session)
-    boundaries, saver = Boundaries(machine, recipe.hooks), _open_saver(machine, machine.feed, owned, session)
+    boundaries, saver = Boundaries(machine, recipe), _open_saver(machine, machine.feed, owned, session)
     hosts = session.world.peers.gather("hosts", node_name())
     loop = _build_loop(recipe, view, machine, machine.feed, boundaries, saver, session, hosts)
     _record_start(loaded, hosts, view, session)
@@ -53,6 +53,12 @@ def fit(recipe: Recipe, view: View, session: Session) -> Result:
             f"{session.run} had already finished, at step {progress.step}. Its final state is restored.",
         )
     else:
+        if session.briefing.is_foreign and loop.is_complete():
+            message = (
+                f"WARNING: nothing is left to train: resume_from is at step {progress.step}, in epoch "
+                f"{progress.epoch}. max_steps and max_epochs count from the start of that run."
+            )
+            session.recorder.announce("notice", message)
         progress.ended = False
         _begin(recipe, machine, boundaries, saver, loaded, session)
         loop.run()
@@ -84,7 +90,7 @@ def validate(
         folders = peers.agree("locate", lambda: locate(source, which or "latest"))
         names = peers.broadcast("names", [folder.name for folder in folders])
         restorer.from_first_good(folders[0].parent, names, is_own=False)
-    return Boundaries(machine, recipe.hooks).finish_metrics(machine.evaluator.run().metrics)
+    return Boundaries(machine, recipe).finish_metrics(machine.evaluator.run().metrics)
 
 
 def _say(session: Session, message: str) -> None:

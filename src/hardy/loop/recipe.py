@@ -42,6 +42,8 @@ class Recipe:
     hooks: Mapping[str, Callable[..., None]]
     """Only those that are overridden."""
     fabric: Callable[[], "Fabric"]
+    schedules_before_epoch_end: bool = False
+    """Lightning's order."""
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Loading the newest checkpoint that every rank can read."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -111,6 +112,10 @@ class Restorer:
         for key in unused:
             message = f"WARNING: {key} has changed, and is ignored. {ONLY_AT_THE_START}"
             self._recorder.announce("notice", message)
+        if not is_own and progress.stale_validations >= (
+            session.settings.early_stopping.patience or math.inf
+        ):
+            progress.stale_validations = 0  # The other run stopped early. This one gets its own chance.
         if changes.keys() & {"trainer.checkpoint.monitor", "trainer.checkpoint.mode"}:
             progress.forget_best()
         elif not is_own and feed is not None and progress.best_step not in (None, progress.step):

@@ -85,6 +85,8 @@ class Loop:
     def _after_step(self, ballot: Ballot) -> None:
         progress, every = self._progress, self._settings.validation.every_steps
         milestones = self._settings.checkpoint.milestone_steps
+        if progress.step == 2:  # A crash may come before the first save.
+            self._boundaries.unsaved.after_steps()
         if progress.step <= self._rollback.watch_until:
             self._rollback.check_weights()
         if steps := spiked_steps(progress):

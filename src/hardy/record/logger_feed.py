@@ -52,7 +52,10 @@ class LoggerFeed:
         self._reached, self._went_back = step, True
         self._missed_until: int | None = step
         self._status: str | None = None
+        self._may_hold_more = False
+        """Whether the last attempt was killed while sending, and so got further than its bookmark."""
         self._wake = threading.Event()
+        self._wake.set()  # The history is sent at once, since this attempt may be short too.
         self.thread = threading.Thread(target=self._serve, name=f"hardy-{name}", daemon=True)
         self.thread.start()
 
@@ -96,6 +99,7 @@ class LoggerFeed:
         if identity["place"] == known.get("place") and not self._tracker.is_empty():
             self._bookmark = earlier | self._bookmark
         self._sent, self._sent_names = self._bookmark.get("step", -1), self._bookmark.get("names", [])
+        self._may_hold_more = self._bookmark.get("sending", False)
         was_cut_short = self._sent >= 0 and not self._bookmark.get("complete")
         self._write_bookmark()
         self._tracker.open()
@@ -121,13 +125,15 @@ class LoggerFeed:
         if (until := self._missed_until) is not None:
             self._missed_until = None
             self._fill_in(until)
+        if due := [step for step in sorted(self._waiting) if is_last or step < self._reached]:
+            self._write_bookmark(sending=True)
         try:
-            self._send([step for step in sorted(self._waiting) if is_last or step < self._reached])
+            self._send(due)
         finally:
             if self._is_unsaved:
                 self._tracker.logger.save()
                 self._is_unsaved = False
-                self._write_bookmark()
+                self._write_bookmark(sending=False)
 
     def _sort_inbox(self) -> None:
         while self._inbox:
@@ -149,14 +155,15 @@ class LoggerFeed:
         """Drop what the run will do again, and what may have arrived after the bookmark was written."""
         if not self._went_back:
             return
-        last = min(self._sent, self._reached)
+        # No more than that: what the user wrote to the logger goes too, and cannot be sent again.
+        last = min(self._sent, self._reached) if self._may_hold_more else self._reached
         if last < 0 < self._reached:  # After `resume_from`, the earlier steps are another run's.
             last = min(self._history(0, self._reached), default=self._reached + 1) - 1
         kept = self._tracker.forget_after(last)
         if kept is not None and kept < self._sent:
             self._sent, self._sent_names, self._missed_until = kept, [], self._reached
             self._write_bookmark()
-        self._went_back = False
+        self._went_back = self._may_hold_more = False
 
     def _fill_in(self, until: int) -> None:
         first = self._sent if self._sent_names else self._sent + 1

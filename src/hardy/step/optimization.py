@@ -53,6 +53,10 @@ def read_optimization(given: Any, training_step: Callable[[Any], Any], validates
         if entry.get("lr_scheduler") is not None:
             found.scheduled.append(_read_scheduler(entry["lr_scheduler"], entry.get("monitor"), validates))
     found.scheduled += [_read_scheduler(scheduler, None, validates) for scheduler in schedulers]
+    # An entry that is listed twice gets two turns, and its scheduler still moves once.
+    found.scheduled = list(
+        {(id(entry.scheduler), entry.interval): entry for entry in found.scheduled}.values()
+    )
     for scheduled in found.scheduled:
         driven = getattr(scheduled.scheduler, "optimizer", None)
         if isinstance(driven, Optimizer) and driven not in found.optimizers:

@@ -154,13 +154,17 @@ class Stepper:
         if len(self._transactions) > 1:
             name = getattr(transaction.update.step, "__name__", str(progress.part)).removesuffix("_step")
             values = {f"{key}/{name}" if key in _OWN_METRICS else key: value for key, value in values.items()}
-        self._values |= values | trial.logged
+        self._note(values | trial.logged)
         if self._hooks.after_update is not None:
             self._hooks.show_outputs([output.everything for _, output in trial.outputs])
             self._hooks.after_update()
             self._hooks.show_outputs([])
             if logged := self._tools.log.take():
                 self._late = progress.step + 1, logged
+
+    def _note(self, values: dict[str, float]) -> None:
+        self._values |= values
+        self._progress.metrics.update(values)
 
     def read_late_logs(self) -> None:
         """What `on_after_update` logged is read once the device has been waited for anyway."""
@@ -181,14 +185,13 @@ class Stepper:
             else:
                 late = {}
             if self._values:
-                progress.metrics.update(self._values)
                 self._around.recorder.measure(progress.step, self._values | late)
             self._schedule.tick("step", progress.metrics)
 
     def _pass_overflow(self, batch: Batch, ballot: Ballot) -> Ballot:
         with self._tools.gate:
             self._tools.precision.adapt_scale(overflowed=True)
-            self._values["train/loss_scale"] = self._tools.precision.loss_scale
+            self._note({"train/loss_scale": self._tools.precision.loss_scale})
             self._advance(batch)
         return ballot
 

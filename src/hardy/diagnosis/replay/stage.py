@@ -82,7 +82,7 @@ class Stage:
         self.feed: Feed = feed
         self.source = self._sources[target.loader]
         self.source.tap(feed, Planner(target.loader, self.source.loader, self.machine.tools.around))
-        self._hooks = Boundaries(self.machine, self.recipe.hooks)
+        self._hooks = Boundaries(self.machine, self.recipe)
         self._loaded: Folder | None = None
         self.about_weights = self._restore()
         self._restored = Mark(self.progress.step, self.progress.epoch, self.progress.cursor)
