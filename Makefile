@@ -17,7 +17,8 @@ lint: .venv/has-dev
 	$(BIN)/lint-imports
 
 bench: .venv/has-dev
-	for name in overhead checkpoints status restart chaos fault_matrix soak; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in overhead checkpoints status restart chaos fault_matrix soak; do $(BIN)/python benchmarks/$$name.py || failed=1; done; \
+	test -z "$$failed"
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -166,7 +166,7 @@ class WithHardy(Timed):
 class WithAsyncSave(Timed):
     def __init__(self, case, report):
         super().__init__(case, report, "host")
-        self.done, self.saving = [], Future()
+        self.done, self.pauses, self.saving = [], [], Future()
         self.saving.set_result(None)
 
     def is_saving(self):
@@ -175,11 +175,15 @@ class WithAsyncSave(Timed):
     def spans(self):
         return self.done
 
+    def summary(self):
+        return super().summary() | {"pause": median(self.pauses[1:])}
+
     def on_after_update(self):
         if self.is_due():
             self.note_save()
             began, folder = time.time(), self.case.folder / f"dcp-{self.begun}"
             self.saving = dcp.async_save(state_of(self.model, self.optimizers[0]), checkpoint_id=folder)
+            self.pauses.append(time.time() - began)
             self.saving.add_done_callback(lambda _: self.done.append((began, time.time())))
 
 
@@ -253,7 +257,7 @@ def measure(work, case):
 def measure_load(work, case):
     """The median of some loads, each from the disk rather than the page cache."""
     results = []
-    for _ in range(case.rounds):
+    for _ in range(min(5, case.rounds)):
         for file in filter(Path.is_file, case.folder.rglob("*")):
             with file.open("rb") as stream:
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -278,6 +282,7 @@ def compare(case):
     tenth, tenfold = measure_hardy(small), measure_hardy(many)
     rows = [
         ("Training time lost per save", ours["lost"], "`async_save`", theirs["lost"], "s", 0.1),
+        ("Of that, standing still", ours["pause"], "`async_save`", theirs["pause"], "s", 0.1),
         ("Time until durable", ours["durable"], "raw write and fsync", raw, "s", 1.2),
         ("Verified load", ours["load"], "`dcp.load`", their_load, "s", 1.0),
         ("Extra memory, saving", extra / 2**20, "the state", case.size / 2**20, "MiB", 1.1),
@@ -288,7 +293,7 @@ def compare(case):
             rows.append((f"10x the {what}: {cost}", large[cost], f"1x the {what}", base[cost], "s", 10.0))
     notes = (
         f"{case.size / 2**20:.0f} MiB in {8 * case.layers} tensors; a step takes {ours['step']:.2f} s on "
-        f"{case.threads} of {os.cpu_count()} cores. Medians of {case.rounds}. Step times vary enough to move "
+        f"{case.threads} of {os.cpu_count()} cores. Medians of {case.rounds} saves and at most 5 loads. Step times vary enough to move "
         f"one save's time lost by {ours['noise']:.3f} s. The first save, which touches new memory, is left "
         f"out: it lost {ours['first lost']:.2f} s with hardy and {theirs['first lost']:.2f} s with `async_save`."
     )
@@ -303,7 +308,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--mib", type=float, default=1024, help="model and AdamW state together")
     parser.add_argument("--layers", type=int, default=40, help="each has 8 tensors of state")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument(
         "--threads", type=int, default=1, help="for training; a GPU job leaves cores free too"
     )

@@ -202,3 +202,12 @@ def test_state_that_is_not_synchronised_is_named(jobs):
 def test_a_persistent_straggler_is_named_during_the_run(job):
     job.run(2, [sleep(0.02, 1, times=None)], size=8 * 160, trainer__max_epochs=1, **RARE_SAVES)
     assert [event["straggler"] for event in job.events("straggler")] == [1]
+
+
+def test_a_validation_that_segfaults_every_time_loses_no_step_and_leaves_its_stack(job, undisturbed):
+    fault = send(signal.SIGSEGV, place="validation", times=None)
+    assert job.run(1, [fault], trainer__checkpoint__every_steps=100).code == 1
+    assert "Segmentation fault" in job.status["reason"] and "in validation_step" in job.status["reason"]
+    assert list(job.status["restarts"]) == ["Segmentation fault."]
+    assert job.run(1).state == undisturbed(1)
+    assert job.events("start")[-1]["step"] == 13

@@ -272,3 +272,17 @@ def test_a_step_with_collectives_that_fails_again_is_skipped_in_unison(jobs):
     outcome = job.run(3, [raises(RuntimeError("always"), 1, "before collective", step=6, times=None)])
     assert (outcome.state["updates"], outcome.attempts) == (11, 3)
     assert [event["step"] for event in job.events("step_skipped")] == [6]
+
+
+def failing_from(first):
+    return [raises(RuntimeError("bug"), step=step, times=None) for step in range(first, first + 6)]
+
+
+def test_a_streak_across_an_epochs_end_says_which_skips_stand(job):
+    assert job.run(1, failing_from(11)).code == 1
+    assert "just before step 13 stay skipped" in job.status["reason"]
+    assert (job.run(1).result["inexact_from"], job.status["skipped_steps"]) == (11, 2)
+
+
+def test_a_run_that_ends_in_a_streak_warns_of_a_bug(job):
+    assert "last 3 steps all failed" in job.run(1, failing_from(6)[:3], trainer__max_steps=9).log

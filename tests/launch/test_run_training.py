@@ -95,3 +95,17 @@ def test_a_run_goes_on_without_a_node_and_takes_it_back(site, network, undisturb
     assert [note["size"] for note in site.notes("fit", rank=0)] == [2, 2, 1, 2]
     assert starts(site)[:3] == [0, 2, 4]
     assert weights(site) == pytest.approx(undisturbed, abs=1e-5)
+
+
+def test_the_other_nodes_go_on_when_a_launcher_is_killed(site, network, undisturbed):
+    conf = "keep_alive_interval=0.5,keep_alive_max_attempt=8,last_call_timeout=2"
+    flags = "--nnodes=1:2", "--rdzv-endpoint=node1:29400", f"--rdzv-conf={conf}"
+    hosts, faults = ("node1", "node2"), {"FAULTS": "pause:1:4"}
+    stays, killed = (site.start(*flags, JOB, env=faults, host=network.pid(host)) for host in hosts)
+    site.await_notes(1, "fault")
+    killed.signal(signal.SIGKILL)
+    killed.expect(-signal.SIGKILL)
+    site.tell("go")
+    stays.expect(0)
+    assert [note["size"] for note in site.notes("fit", rank=0)] == [2, 1]
+    assert weights(site) == pytest.approx(undisturbed, abs=1e-5)

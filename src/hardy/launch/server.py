@@ -154,6 +154,8 @@ class _Server:
 
     def _outlive_launcher(self) -> None:
         """Ranks that are still here have lost their launcher. They get to save, and nothing stays behind."""
+        with suppress(OSError):  # So that they do not take the signal for the end of the whole job.
+            (self._plan.scratch / "orphaned").touch()
         phases = (signal.SIGTERM, self._plan.shutdown_timeout), (signal.SIGKILL, 10.0)
         for number, seconds in phases:
             for pid in self._ranks:

@@ -3,7 +3,7 @@
 from time import perf_counter
 
 from hardy.data.batch import Batch, Surroundings, plain_index
-from hardy.faults.restarts import Suspects
+from hardy.faults.restarts import Suspects, without_progress
 from hardy.faults.stragglers import WINDOW_STEPS, Stragglers
 from hardy.loop.session import Session
 from hardy.step.ballot import Ballot
@@ -18,6 +18,7 @@ class Guard:
         self._progress, self._activity = around.progress, around.activity
         attempts = session.briefing.attempts
         self._suspects = Suspects.among(attempts, around.limits.retries)
+        self._is_stalled = len(without_progress(attempts, session.briefing.updates)) >= 2
         self._stragglers, self._busy = Stragglers(), 0.0
         warm_up = max((attempt.first_step_seconds for attempt in attempts), default=0.0)
         if warm_up and self._progress.step in self._suspects.hung:
@@ -27,6 +28,10 @@ class Guard:
     def wants_save_first(self) -> bool:
         """If this step kills the process again, it will cost no other."""
         return self._progress.step in self._suspects.deaths and not self.is_on_probation()
+
+    def wants_save_before_validation(self) -> bool:
+        """Attempts keep dying before they have saved, and the validation may be why."""
+        return self._is_stalled and not self.is_on_probation()
 
     def is_on_probation(self) -> bool:
         """A batch has been skipped as poison, and no update has shown yet that the batch was the cause."""

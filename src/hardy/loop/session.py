@@ -29,6 +29,7 @@ from hardy.process.watchdog import Alarm, Lookouts, Watchdog
 from hardy.process.world import World
 from hardy.progress import Progress
 from hardy.record.history import Breadcrumb, read_json
+from hardy.record.last_words import keeping_last_words
 from hardy.record.liveness import is_alive, this_process
 from hardy.record.recorder import Recorder
 from hardy.record.status_writer import StatusWriter
@@ -44,7 +45,7 @@ class Session:
         self.config, self.settings, self.run, self.progress = config, config.settings, run, progress
         self.world = World(place, device)
         self.launcher = Launcher(place.rank)
-        self.activity, self.gate, self.stops = Activity(), Gate(device), StopRequests()
+        self.activity, self.gate, self.stops = Activity(), Gate(device), StopRequests(self.launcher.loss)
         self.recorder = Recorder(place.rank, progress)
         self.briefing = Briefing()
         self.cleanup = ExitStack()
@@ -160,6 +161,10 @@ class Session:
         self.briefing = briefing = Briefing.from_json(peers.decide("briefing", begin))
         owned = Ownership(self.run, briefing.attempt, briefing.run_id)
         self.recorder.open(self.run, owned.attempt)
+        self.cleanup.enter_context(keeping_last_words(self.run, owned.attempt))
+        if briefing.attempts and (words := briefing.attempts[-1].last_words):
+            message = f"A rank of the last attempt crashed in native code:\n{words}"
+            self.recorder.announce("notice", message, traceback=words)
         facts = {"attempt": owned.attempt, "world_size": peers.size, "restarts": briefing.restarts}
         facts |= {"launch": launcher.id, "owner": identity(launcher.id), "cwd": psutil.Process().cwd()}
 

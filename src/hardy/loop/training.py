@@ -123,6 +123,8 @@ class Loop:
 
     def _validate(self, occasion: str) -> None:
         if self._boundaries.can_validate():
+            if self._guard.wants_save_before_validation() and not self._stepper.is_skipping:
+                self._saver.save_and_wait("caution")
             self._boundaries.validate(occasion)
         if self._progress.unjudged and self._boundaries.judge():
             self._save("best")
@@ -140,6 +142,7 @@ class Loop:
     def _finish(self) -> None:
         self._stepper.insist_on_an_update()
         self._stepper.insist_on_a_loss()
+        self._stepper.warn_of_last_skips()
         self._stepper.read_late_logs()
         self._validate("last")
         if not self._progress.ended:

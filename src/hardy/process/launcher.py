@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 
 from hardy.config.credentials import hide_in_arguments
+from hardy.errors import Crashed
 from hardy.process.signals import is_interactive
 from hardy.record.history import read_json
 from hardy.storage import Folder
@@ -62,6 +63,12 @@ class Launcher:
     @property
     def is_gone(self) -> bool:
         return self.is_elastic and os.getppid() != self._parent
+
+    def loss(self) -> Crashed | None:
+        """The ending for the ranks of a `hardy run` that was killed. Other nodes may go on without this one."""
+        if self._reports and os.path.exists(f"{os.path.dirname(self._reports)}/orphaned"):
+            return Crashed(f"The launcher on {socket.gethostname()} was killed.")
+        return None
 
     def announce(self, run_dir: Folder) -> None:
         """Tell a job script where to find the run's status."""

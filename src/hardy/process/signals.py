@@ -20,7 +20,9 @@ _ECHO_SECONDS = 0.3  # One Ctrl-C arrives twice when a launcher passes it on.
 
 
 class StopRequests:
-    def __init__(self) -> None:
+    def __init__(self, true_cause: Callable[[], HardyError | None] = lambda: None) -> None:
+        """`true_cause` may know better than a signal's name why it was sent."""
+        self._true_cause = true_cause
         self.first: HardyError | None = None
         self.out_of_time: Callable[[], HardyError | None] = lambda: None
         self._ctrl_c_at: float | None = None
@@ -73,11 +75,12 @@ class StopRequests:
 
     def _note(self, number: int) -> None:
         if number != signal.SIGINT:
-            self.request(Interrupted(f"Received {signal.Signals(number).name}."))
+            self.request(self._true_cause() or Interrupted(f"Received {signal.Signals(number).name}."))
         elif self._ctrl_c_at is None:
             self._ctrl_c_at = time.monotonic()
             self.request(Stopped("Stopped by Ctrl-C."))
-            os.write(2, b"\nhardy: Saving, then stopping. Press Ctrl-C again to quit at once.\n")
+            if os.environ.get("LOCAL_RANK", "0") == "0":
+                os.write(2, b"\nhardy: Saving, then stopping. Press Ctrl-C again to quit at once.\n")
         elif time.monotonic() - self._ctrl_c_at > _ECHO_SECONDS and not is_interactive():
             os._exit(Stopped.exit_code)
 

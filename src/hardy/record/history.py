@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hardy.record.journal import Row, read_all
+from hardy.record.last_words import read_last_words
 from hardy.storage import Folder
 
 KILLED = "Killed without warning."
@@ -29,6 +30,8 @@ class Attempt:
     updates_at_start: int | None
     seconds: float
     first_step_seconds: float
+    last_words: str = ""
+    """The signal and the stack, if a rank crashed in native code."""
 
     @property
     def is_final(self) -> bool:
@@ -55,18 +58,21 @@ def _summarise(run: Folder, number: int, events: list[Row]) -> Attempt:
     if crashed and not end.get("blameless"):
         died_in_step = end["in_step"] if end else Breadcrumb.read(run, number)
     times = [event["time"] for event in events] or [0.0]
+    last_words = read_last_words(run, number) if crashed else ""
+    signal = last_words.partition("\n")[0].removeprefix("Fatal Python error: ")
     return Attempt(
         number=number,
         state=end.get("state"),
         crashed=crashed,
-        cause=end.get("cause", KILLED),
-        reason=end.get("message", KILLED),
+        cause=f"{signal}." if signal else end.get("cause", KILLED),
+        reason=f"{end.get('message', KILLED)}\n{last_words}".strip(),
         ended_at_step=end.get("step"),
         alarm=end.get("alarm"),
         died_in_step=died_in_step,
         updates_at_start=start.get("updates"),
         seconds=max(times) - min(times),
         first_step_seconds=last.get("timing", {}).get("first_step") or 0.0,
+        last_words=last_words,
     )
 
 

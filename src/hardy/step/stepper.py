@@ -236,6 +236,13 @@ class Stepper:
             )
             raise Halt(error)
 
+    def warn_of_last_skips(self) -> None:
+        if (streak := max(skips.streak for skips in self._skips)) > 1:
+            message = (
+                f"WARNING: the run's last {streak} steps all failed and were skipped. That looks like a bug."
+            )
+            self._around.recorder.announce("notice", message)
+
     def _lasting(self) -> object:
         return self._progress.updates, self._progress.epoch, self._progress.validated_step
 
@@ -244,7 +251,12 @@ class Stepper:
         if self._way_back is not None and self.is_skipping:
             with self._tools.gate:
                 self._way_back[2]()
-            self._withdraw(self._way_back[1])
+            self._withdraw(step := self._way_back[1])
+            if self._around.ledger.why_skipped(step - 1, 0) is not None:
+                error = Failed(
+                    f"{error}\nThe steps that failed just before step {step} stay skipped: a validation or an "
+                    "epoch's end came after them. For an exact run, start a new one from an earlier checkpoint."
+                )
         raise Halt(error)
 
     def _withdraw(self, step: int) -> None:
