@@ -293,7 +293,8 @@ def compare(case):
             rows.append((f"10x the {what}: {cost}", large[cost], f"1x the {what}", base[cost], "s", 10.0))
     notes = (
         f"{case.size / 2**20:.0f} MiB in {8 * case.layers} tensors; a step takes {ours['step']:.2f} s on "
-        f"{case.threads} of {os.cpu_count()} cores. Medians of {case.rounds} saves and at most 5 loads. Step times vary enough to move "
+        f"{case.threads} of {os.cpu_count()} cores. Medians of {case.rounds} saves and at most "
+        f"5 loads. Step times vary enough to move "
         f"one save's time lost by {ours['noise']:.3f} s. The first save, which touches new memory, is left "
         f"out: it lost {ours['first lost']:.2f} s with hardy and {theirs['first lost']:.2f} s with `async_save`."
     )
