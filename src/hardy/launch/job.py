@@ -62,10 +62,11 @@ def _setup_lines(request: JobRequest) -> list[str]:
         return []
     return [
         f'export PATH={quote(os.path.dirname(sys.executable))}:"$PATH"',
-        'failed() { echo "hardy: this set-up command failed: $1" >&2; exit 1; }',
-        """trap 'failed "$BASH_COMMAND"' ERR""",
+        "# shellcheck disable=SC2320",
+        'hardy_check() { (($? == 0)) || { echo "hardy: this set-up command failed: $1" >&2; exit 1; }; }',
+        """trap 'hardy_check "$BASH_COMMAND"' ERR""",
         # The trap does not see the A of `A && B` fail.
-        *(f"{line}\n(($? == 0)) || failed {quote(line)}" for line in request.setup),
+        *(f"{line}\nhardy_check {quote(line)}" for line in request.setup),
         "trap - ERR",
     ]
 
