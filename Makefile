@@ -7,8 +7,10 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 demo: .venv/has-examples
 	$(BIN)/python examples/demo.py
 
+# The tests start hundreds of processes, which must not each compile hardy. Many tests mostly wait.
 test: .venv/has-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/python -m compileall -q src tests/harness
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
