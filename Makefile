@@ -7,10 +7,10 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 demo: .venv/has-examples
 	$(BIN)/python examples/demo.py
 
-# The tests start hundreds of processes, which must not each compile hardy. Many tests mostly wait.
+# The tests start hundreds of processes, which must not each compile hardy.
 test: .venv/has-dev
 	$(BIN)/python -m compileall -q src tests/harness
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -29,8 +29,10 @@ $(BIN)/pip:
 	$(PIP) --editable '.[examples]'
 	touch $@
 
+# pip compiles on one core, and all that the tests never import. Some files are for a newer Python.
 # Hydra holds omegaconf at 2.3, so the config tests find 2.4 in a folder of its own.
 .venv/has-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(PIP) --editable '.[dev]'
+	$(PIP) --no-compile --editable '.[dev]'
+	$(BIN)/python -m compileall -qq -j0 -x '/tests/|/transformers/models/(?!auto|gpt2/)\w+/' .venv/lib || true
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/omegaconf-2.4 'omegaconf==2.4.*'
 	touch $@ .venv/has-examples

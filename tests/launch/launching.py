@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 import uuid
@@ -67,8 +69,8 @@ class Site:
 
     def __init__(self, folder, starter):
         self.folder, self._starter = folder, starter
-        self.temp = folder / "temp"
-        self.temp.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        self.temp = Path(tempfile.mkdtemp(prefix="site-"))  # Short, because sockets are made in it.
         self._mark = uuid.uuid4().hex
         self._launches = []
         inherited = {k: v for k, v in os.environ.items() if k not in ("PYTHONHASHSEED", "OMP_NUM_THREADS")}
@@ -141,6 +143,7 @@ class Site:
         for pid in self.processes():
             with suppress(psutil.Error):
                 psutil.Process(pid).kill()
+        shutil.rmtree(self.temp, ignore_errors=True)
 
     def _new_log(self):
         (log := self.folder / f"launch{len(self._launches)}.log").touch()

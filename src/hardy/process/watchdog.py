@@ -191,6 +191,8 @@ class Watchdog:
         )
         # A rank that waits for data holds no vote, so a request to stop reaches it this way.
         news = {"silence": silence, "stop": (ending := self._stops.pending()) and pack(ending)}
+        if activity.failure and pace == Pace.WAITING:
+            pace = Pace.SLOW  # The others may be stuck because of it. This rank will say so, and not they.
         with self._beating:
             activity.newsworthy = ("forward",) if is_slow else _SLOW_PHASES
             self._lookouts.show_life(silence)
