@@ -164,14 +164,14 @@ class OnlyLoads(Timed):
 def loading():
     began = time.perf_counter()
     sum(range(1_000_000))
-    data = Vectors(32 * 70, work=int(1_000 / (time.perf_counter() - began)))  # About 1 ms a sample.
+    data = Vectors(32 * 36, work=int(1_000 / (time.perf_counter() - began)))  # About 1 ms a sample.
     for workers in (0, 2):
         pairs = []
-        for _ in range(15):
+        for _ in range(45):
             loader = DataLoader(data, 32, shuffle=True, num_workers=workers)
             plain = pace([time.perf_counter() for _ in loader])
             with tempfile.TemporaryDirectory() as folder:
-                pairs.append((32 / pace(quietly(OnlyLoads(folder, mlp(8), loader, 70))), 32 / plain))
+                pairs.append((32 / pace(quietly(OnlyLoads(folder, mlp(8), loader, 36))), 32 / plain))
         report(
             f"Loading, {workers} workers: samples a second",
             pairs,
