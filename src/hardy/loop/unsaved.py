@@ -14,6 +14,7 @@ from hardy.text import some
 
 _SCALARS = (bool, int, float, str)
 _MOST_ITEMS = 256
+_RESTORING_METHODS = ("on_load_checkpoint", "set_extra_state")
 
 
 class UnsavedChanges:
@@ -43,7 +44,7 @@ class UnsavedChanges:
             name for name, value in self._plain_values().items() if self._values.get(name, self) != value
         ]
         model = type(self._attributes.namespace["model"])
-        restored = self._set_at_start | _names_in(model, "on_load_checkpoint", "set_extra_state")
+        restored = self._set_at_start | _names_in(model, *_RESTORING_METHODS)
         self._told.update(name for name in changed if name.rpartition(".")[2] in restored)
         self._warn(
             changed,
@@ -82,7 +83,7 @@ class UnsavedChanges:
         passed_over, found = set(map(id, saved)), {}
         owners = {"self": (attributes.namespace, set[str]())}
         for path, module in modules.items():
-            restored = _names_in(type(module), "on_load_checkpoint", "set_extra_state")
+            restored = _names_in(type(module), *_RESTORING_METHODS)
             if not attributes.is_excluded(path):
                 owners[f"self.{path}"] = vars(module), {"training", *restored}
         for owner, (values, exempt) in owners.items():
