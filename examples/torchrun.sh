@@ -18,9 +18,11 @@ export HARDY_RUN_DIR_FILE=${HARDY_RUN_DIR_FILE:-$PWD/.hardy/torchrun-$name.run}
 mkdir -p "$(dirname "$HARDY_RUN_DIR_FILE")" && : >"$HARDY_RUN_DIR_FILE" || exit
 began=$(date +%s.%N)
 
-# A signal that torchrun does not handle kills it and leaves its ranks running.
-torchrun "${meeting[@]}" --nproc-per-node="${NPROC_PER_NODE:-1}" --max-restarts="${MAX_RESTARTS:-3}" \
-    --signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2 --shutdown-timeout=1800 "$@" &
+# These stand for flags, which an older torchrun would refuse. That one gives the ranks 30 s to save.
+export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2 PET_SHUTDOWN_TIMEOUT=1800
+# A signal that torchrun does not handle would kill it and leave its ranks running.
+trap '' USR1 USR2
+torchrun "${meeting[@]}" --nproc-per-node="${NPROC_PER_NODE:-1}" --max-restarts="${MAX_RESTARTS:-3}" "$@" &
 launcher=$!
 trap 'kill -TERM $launcher' TERM USR1 USR2
 trap : INT # Ctrl-C reaches torchrun by itself.

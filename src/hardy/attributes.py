@@ -13,6 +13,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+from hardy import compat
+
 PLAIN = ("state", "rank_state")
 _FIXED = (int, float, str, bytes, tuple, frozenset, type(None))
 
@@ -105,7 +107,7 @@ class Attributes:
             elif all(
                 callable(getattr(type(value), method, None)) for method in ("state_dict", "load_state_dict")
             ):
-                found[name] = getattr(value, "_orig_mod", value)
+                found[name] = compat.uncompiled(value)
             seen.add(id(value))
         return found
 
@@ -144,6 +146,6 @@ class Attributes:
         return [
             (f"{path}.{name}", module, name)
             for path, module in self.submodules()
-            for name in module._buffers
-            if name not in module._non_persistent_buffers_set and not self.is_excluded(f"{path}.{name}")
+            for name in compat.buffers_of(module)
+            if name not in compat.non_persistent_buffers_of(module) and not self.is_excluded(f"{path}.{name}")
         ]

@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from hardy import compat
 from hardy.config.loading import prepare
 from hardy.errors import Failed, UsageError, exit_on_error
 from hardy.loop import fitting
@@ -38,6 +39,7 @@ class Trainer:
 
     def __init__(self, cfg: Mapping[Any, Any] | DictConfig | str | os.PathLike[str] | None = None) -> None:
         with exit_on_error():
+            compat.require()
             config = prepare(cfg)
             if (job := current_job()) and job.array_task:
                 own = f"{config.settings.run_dir.rstrip('/')}/task-{job.array_task}"

@@ -28,7 +28,7 @@ def until(condition, what=lambda: "", seconds=150):
 class WarmStarter:
     def __init__(self):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._process = subprocess.Popen([sys.executable, "-P", HERE / "warm.py"], text=True, **pipes)
+        self._process = subprocess.Popen([sys.executable, HERE / "warm.py"], text=True, **pipes)
 
     def ask(self, request):
         print(json.dumps(request), file=self._process.stdin, flush=True)

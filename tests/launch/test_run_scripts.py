@@ -5,7 +5,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from hardy import compat
 from hardy.launch.flags import Program
 from hardy.launch.imports import Imports
 
@@ -78,17 +80,34 @@ def test_an_executable_is_restarted_too(site):
 
 def test_output_is_redirected_teed_and_filtered(site):
     site.script("print('out', rank)\nprint('other')\nprint('err', rank, file=sys.stderr)\nattempt or die()")
-    flags = ["--log-dir=logs", "--redirects=2", "--tee=1", "--duplicate-stdout-filters=out"]
+    flags, filters = ["--log-dir=logs", "--redirects=2", "--tee=1"], compat.VERSION >= (2, 10)
+    flags += ["--duplicate-stdout-filters=out"] * filters
     output = site.start(*flags, "train.py").expect(0).output
     assert output.count("[default0]:out 0\n") == 2 and "err 0" not in output
     [logs] = (site.folder / "logs").iterdir()
     for attempt in ("attempt_0", "attempt_1"):
         assert (logs / attempt / "0/stderr.log").read_text() == "err 0\n"
-        assert (logs / attempt / "filtered_stdout.log").read_text() == "[default0]:out 0\n"
+        assert not filters or (logs / attempt / "filtered_stdout.log").read_text() == "[default0]:out 0\n"
     site.script("print('out', rank)")
     assert (
         site.start("--nproc-per-node=2", "--local-ranks-filter=1", "train.py").expect(0).output == "out 1\n"
     )
+
+
+@pytest.mark.parametrize(
+    ("flag", "since"),
+    [("--event-log-handler=console", 8), ("--numa-binding=node", 9), ("--duplicate-stderr-filters=x", 10)],
+)
+def test_a_flag_that_this_torch_cannot_honour_names_the_version_that_can(site, flag, since):
+    site.script("print('ran')")
+    if (2, since) > compat.VERSION:
+        output = site.start(flag, "train.py").expect(2).output
+        assert f"needs torch 2.{since} or later" in output and flag.partition("=")[0] in output
+        assert "ran\n" not in output
+    elif "numa" in flag and not torch.cuda.is_available():
+        assert "cannot find the cores next to GPU 0" in site.start(flag, "train.py").expect(2).output
+    else:
+        assert "ran\n" in site.start(flag, "train.py").expect(0).output
 
 
 COUNTED = "with open('imports', 'a') as file: file.write('x')\n"

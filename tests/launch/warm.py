@@ -14,6 +14,7 @@ from pathlib import Path
 from hardy.cli import main
 from hardy.launch.reactor import import_torch
 
+del sys.path[0]  # This folder. Each launch brings its own path.
 import_torch()
 import hardy.launch.agent  # noqa: E402, F401
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
+from hardy import compat
 from hardy.checkpoint.manifest import Damaged
 from hardy.errors import UsageError
 
@@ -136,7 +137,7 @@ def _sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     if tensor.layout in _BY_COLUMN:
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-    return [tensor._indices(), tensor._values()]
+    return compat.uncoalesced_parts(tensor)
 
 
 def _unsavable(path: str, why: str) -> UsageError:

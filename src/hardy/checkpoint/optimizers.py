@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from hardy import compat
 from hardy.attributes import Before
 from hardy.errors import UsageError
 from hardy.text import some
@@ -90,7 +91,7 @@ class OptimizerState:
         del self.optimizer.param_groups[len(groups) :]  # After a rollback to before they were added.
         if self.is_sharded:
             del self._holder.param_groups[len(groups) :]
-            self.optimizer._clear_cache()  # type: ignore[attr-defined]
+            compat.forget_partition(self.optimizer)
         else:
             for group, members in zip(self.optimizer.param_groups, groups, strict=False):
                 group["params"] = [parameters[name] for name in members]

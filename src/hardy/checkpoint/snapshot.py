@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import torch
 
+from hardy import compat
 from hardy.checkpoint.memory import free_memory
 from hardy.checkpoint.tensor_files import as_bytes, memory_order, raw_bytes
 
@@ -139,7 +140,7 @@ class _HostCopy:
                 targets, sources = zip(*self._batches.popleft(), strict=True)
             except IndexError:
                 return
-            torch._foreach_copy_(targets, sources)
+            compat.foreach_copy_(targets, sources)
 
     def help(self) -> None:
         with self._helping:

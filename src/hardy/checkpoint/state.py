@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from hardy import compat
 from hardy.attributes import PLAIN, Attributes, Before, plain_name
 from hardy.checkpoint.codec import Encoder
 from hardy.checkpoint.manifest import Damaged, tensor_keys
@@ -148,11 +149,15 @@ class RunState:
         return state
 
     def _buffer_shapes(self, before: Before | None = None) -> dict[str, object]:
-        found = {name: module._buffers[own] for name, module, own in self._attributes.buffer_slots()}
+        found = {
+            name: compat.buffers_of(module)[own] for name, module, own in self._attributes.buffer_slots()
+        }
         return {name: getattr(t, "shape", None) for name, t in (found | (before or Before()).buffers).items()}
 
     def _weights(self) -> dict[str, torch.Tensor]:
-        found = {name: module._buffers[own] for name, module, own in self._attributes.buffer_slots()}
+        found = {
+            name: compat.buffers_of(module)[own] for name, module, own in self._attributes.buffer_slots()
+        }
         return {
             name: tensor
             for name, tensor in (found | self._attributes.parameters()).items()
@@ -320,8 +325,8 @@ class RunState:
     def _load_module(self, name: str, module: nn.Module, saved: dict[str, Any]) -> None:
         for full, owner, own in self._attributes.buffer_slots():
             value = saved.get(full.removeprefix(f"{name}.")) if full.startswith(f"{name}.") else None
-            if value is not None and value.shape != getattr(owner._buffers[own], "shape", None):
-                owner._buffers[own] = value  # It was made on first use, or has grown.
+            if value is not None and value.shape != getattr(compat.buffers_of(owner)[own], "shape", None):
+                compat.buffers_of(owner)[own] = value  # It was made on first use, or has grown.
         state: OrderedDict[str, Any] = module.state_dict()  # type: ignore[assignment]
         for key in state:
             if not self._attributes.is_excluded(f"{name}.{plain_name(key)}"):

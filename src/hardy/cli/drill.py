@@ -14,6 +14,7 @@ from hardy.diagnosis.drill.launching import launch
 from hardy.diagnosis.drill.plan import FEWEST_STEPS
 from hardy.errors import UsageError
 from hardy.launch.flags import parse_flags
+from hardy.system import require_linux
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -36,6 +37,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str]) -> int:
     args = build_parser().parse_args(argv)
+    require_linux("hardy drill", "Run it on the cluster.")
     if args.steps < FEWEST_STEPS:
         raise UsageError(f"--steps must be at least {FEWEST_STEPS}, to leave room for the faults.")
     options = [f"--nproc-per-node={args.nproc_per_node}"]

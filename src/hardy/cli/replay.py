@@ -11,6 +11,7 @@ from hardy.config.durations import parse_duration
 from hardy.diagnosis.replay.target import Record, Target
 from hardy.errors import UsageError
 from hardy.record.runs import explaining_storage_errors, find_run
+from hardy.system import hardy_command
 from hardy.text import some
 
 if TYPE_CHECKING:
@@ -55,8 +56,7 @@ def main(argv: Sequence[str]) -> int:
     target = record.target(args.step, args.loader, args.fault)
     ranks, timeout = _ranks(target, args.rank), _timeout(args.timeout)
     if "PYTHONHASHSEED" not in os.environ:  # As under `hardy run`, or sets would come in another order.
-        command = [sys.executable, "-P", "-m", "hardy", "replay", *argv]
-        os.execve(sys.executable, command, os.environ | {"PYTHONHASHSEED": "0"})
+        os.execve(sys.executable, hardy_command("replay", *argv), os.environ | {"PYTHONHASHSEED": "0"})
     checkpoint = args.checkpoint
     if checkpoint and os.path.exists(checkpoint):
         checkpoint = os.path.abspath(checkpoint)

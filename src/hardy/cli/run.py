@@ -12,10 +12,12 @@ from pathlib import Path
 from hardy.launch.flags import parse_flags
 from hardy.launch.forkserver import ForkServer
 from hardy.launch.reactor import Reactor, import_torch
+from hardy.system import require_linux
 
 
 def main(argv: Sequence[str]) -> int:
     started = time.time()
+    require_linux("hardy run", "Start one process with 'python train.py': it resumes by itself.")
     flags = parse_flags(argv)
     with (
         closing(Reactor(flags.extra_signals)) as reactor,
@@ -23,6 +25,9 @@ def main(argv: Sequence[str]) -> int:
         closing(ForkServer(flags, reactor, Path(scratch), started)) as server,
     ):
         import_torch()  # Only now, so that the launcher and the server import it side by side.
+        from hardy import compat
+
+        compat.require()
         from hardy.launch.agent import Agent
 
         exit_code = Agent(flags, reactor, server, Path(scratch), uuid.uuid4().hex[:12]).launch()

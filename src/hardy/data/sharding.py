@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from xxhash import xxh3_64_hexdigest
 
-from hardy import seeds
+from hardy import compat, seeds
 from hardy.data import order
 from hardy.data.batch import Layout, Surroundings
 from hardy.data.reading import SampleReader, Task
@@ -32,8 +32,8 @@ def differs_between_ranks(name: str, loader: DataLoader[Any], layout: Layout, ar
     if isinstance(loader.dataset, IterableDataset):
         first = around.peers.agree("look", lambda: look_into_stream(name, loader, layout, around))
         return differs(_contents(first))
-    history = SamplerHistory(loader._index_sampler)  # Looking must leave no trace in the sampler.
-    indices = _first_indices(loader._index_sampler)
+    history = SamplerHistory(compat.index_sampler_of(loader))  # Looking must leave no trace in the sampler.
+    indices = _first_indices(compat.index_sampler_of(loader))
     history.rewind()
     if differs([layout.dataset_size, _contents(indices)]):
         return True
@@ -59,7 +59,7 @@ def _first_indices(sampler: Any) -> list[Any]:
 def _digest_samples(loader: DataLoader[Any], around: Surroundings) -> str | None:
     """Of the first batch. It is read in a worker if there are any, which keeps open files out of this process."""
     with suppress(Exception):
-        indices = next(order.walk(loader._index_sampler, 0, 0))
+        indices = next(order.walk(compat.index_sampler_of(loader), 0, 0))
         indices = list(indices) if loader.batch_sampler is not None else [indices]
         workers = Workers(SampleReader(loader), loader, around)
         try:

@@ -1,6 +1,5 @@
 """What runs inside a loader worker."""
 
-import ctypes
 import faulthandler
 import multiprocessing
 import os
@@ -17,17 +16,16 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.utils.data._utils import worker as torch_worker
 
-from hardy import seeds
+from hardy import compat, seeds
 from hardy.data.reading import IDLE, WHOLE_BATCH, Failure, Reader, Reply
 from hardy.faults.verdicts import Problem
 from hardy.process.signals import DUMP_SIGNAL, STOP_SIGNALS
+from hardy.system import signal_on_parent_death
 
 STARTING = -3
 OFFSET, MOVES, TASKS = range(3)
 """The cells of a worker's pulse: where it is in its task, and counts of its signs of life and its tasks."""
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ def _initialise(job: Assignment) -> Reply | None:
 def _introduce(job: Assignment, key: int) -> None:
     """Make `torch.utils.data.get_worker_info()` work as it does in a DataLoader's worker."""
     seed = seeds.at(key, job.worker_id) >> 1
-    torch_worker._worker_info = torch_worker.WorkerInfo(job.worker_id, job.workers, seed, job.reader.dataset)
+    compat.set_worker_info(job.worker_id, job.workers, seed, job.reader.dataset)
 
 
 def _round_trip(data: Any) -> Any:
@@ -108,8 +106,7 @@ def _follow_parent(is_forked: bool) -> None:
     """An orphan would hold the rank's sockets open, and its memory."""
     parent = multiprocessing.parent_process()
     assert parent is not None
-    if is_forked and sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if is_forked and signal_on_parent_death(signal.SIGKILL):
         if os.getppid() != parent.pid:
             os._exit(1)
         return

@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
-from torch.utils.data._utils.pin_memory import pin_memory
 
+from hardy import compat
 from hardy.data.batch import Surroundings
 from hardy.data.reading import IDLE, WHOLE_BATCH, Failure, Reader, Reply
 from hardy.data.sentry import Sentry
@@ -231,4 +231,4 @@ class Workers:
             if self._pinner is None:
                 device = torch.cuda.current_device()
                 self._pinner = ThreadPoolExecutor(1, "hardy-pin", torch.cuda.set_device, (device,))
-            ticket.pinned = self._pinner.submit(pin_memory, ticket.reply.data)
+            ticket.pinned = self._pinner.submit(compat.pin_memory, ticket.reply.data)

@@ -19,6 +19,7 @@ from torch.distributed.elastic.agent.server.api import (
     WorkerState,
 )
 
+from hardy import compat
 from hardy.errors import HardyError
 from hardy.launch.attempt import Attempt
 from hardy.launch.exchange import Exchange, StoreExchange, Venue
@@ -44,7 +45,7 @@ class Agent(SimpleElasticAgent):
             rdzv_handler=self._nodes,
             entrypoint=flags.program.target,
             max_restarts=flags.limits.restarts or 0,
-            event_log_handler=flags.event_log_handler,
+            **compat.event_log_options(flags.event_log_handler),
         )
         super().__init__(spec)
         self._flags, self._reactor, self._server, self._scratch = flags, reactor, server, scratch
@@ -202,7 +203,7 @@ class Agent(SimpleElasticAgent):
         self._outcome = replace(self._outcome, asked_to_save=why)
         self._attempt.forward(signal.SIGTERM)
 
-    def _stop_workers(self, worker_group: WorkerGroup) -> None:
+    def _stop_workers(self, worker_group: WorkerGroup, *_: object, **__: object) -> None:
         self._resources.close()
         self._starts += 1
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed import PrefixStore, Store
 
 from hardy.launch.rendezvous import CONNECTION_ERRORS, Nodes
 from hardy.launch.verdict import Ending, History, Outcome

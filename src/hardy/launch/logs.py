@@ -11,6 +11,7 @@ from typing import TextIO
 from torch.distributed.elastic.multiprocessing.api import DefaultLogsSpecs, LogsDest, LogsSpecs, Std
 from torch.distributed.elastic.multiprocessing.tail_log import TailLog
 
+from hardy import compat
 from hardy.errors import UsageError
 from hardy.launch.flags import LogFlags
 from hardy.launch.reactor import say
@@ -19,6 +20,8 @@ from hardy.launch.reactor import say
 class Logs:
     def __init__(self, flags: LogFlags, role: str) -> None:
         self._flags, self._role = flags, role
+        if flags.stdout_filters or flags.stderr_filters:
+            compat.require_log_filters()
         wanted = flags.folder or flags.specs or (flags.redirects, flags.tee) != ("0", "0")
         self._specs = _specs(flags) if wanted else None
 
@@ -40,15 +43,14 @@ class Logs:
         }
         with ExitStack() as stack:
 
-            def follow(files: dict[int, str], into: TextIO, needles: tuple[str, ...] = ("",)) -> None:
-                tail = TailLog(
-                    self._role, files, into, prefixes, 0.02, lambda line: any(n in line for n in needles)
-                )
+            def follow(files: dict[int, str], into: TextIO, needles: tuple[str, ...] = ()) -> None:
+                tail = TailLog(self._role, files, into, prefixes, 0.02, **compat.line_filter_options(needles))
                 stack.callback(tail.start().stop)
 
+            filtered_stdout, filtered_stderr = compat.filtered_logs(places)
             for files, console, needles, copy in (
-                (places.tee_stdouts, sys.stdout, self._flags.stdout_filters, places.filtered_stdout),
-                (places.tee_stderrs, sys.stderr, self._flags.stderr_filters, places.filtered_stderr),
+                (places.tee_stdouts, sys.stdout, self._flags.stdout_filters, filtered_stdout),
+                (places.tee_stderrs, sys.stderr, self._flags.stderr_filters, filtered_stderr),
             ):
                 if hasattr(console, "reconfigure"):
                     console.reconfigure(line_buffering=True)

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from torch.distributed.elastic.agent.server.api import WorkerGroup
-from torch.numa import binding
 
+from hardy import compat
 from hardy.errors import UsageError
 from hardy.launch.exchange import Venue
 from hardy.launch.flags import Flags, split_list
@@ -49,9 +49,8 @@ def rank_environments(
 def cores_for(local_rank: int, flags: Flags) -> frozenset[int] | None:
     if flags.numa_binding is None:
         return None
-    options = binding.NumaOptions(binding.AffinityMode(flags.numa_binding))
     try:
-        return frozenset(binding._get_logical_cpus_to_bind_to(gpu_index=local_rank, numa_options=options))
+        return frozenset(compat.cores_near_gpu(local_rank, flags.numa_binding))
     except (AssertionError, OSError, RuntimeError) as error:
         raise UsageError(
             f"--numa-binding cannot find the cores next to GPU {local_rank} ({error}). Leave it out."

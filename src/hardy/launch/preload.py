@@ -111,6 +111,8 @@ def _try_a_fork() -> str | None:
     torch = sys.modules["torch"]
     if torch.cuda.is_initialized() or _has_opened("/dev/nvidia-uvm"):
         return "it initializes CUDA"
+    from hardy import compat  # Only now that torch is imported.
+
     if (child := fork()) == 0:
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -118,7 +120,7 @@ def _try_a_fork() -> str | None:
             signal.alarm(_PROBE_SECONDS)
             torch.ones(1 << 17).add_(1)  # Hangs if OpenMP's threads were started before the fork.
         finally:
-            os._exit(int(torch.cuda._is_in_bad_fork()))
+            os._exit(int(compat.is_forked_after_cuda()))
     exit_code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     return {0: None, 1: "it initializes CUDA"}.get(exit_code, "it starts OpenMP's threads")
 

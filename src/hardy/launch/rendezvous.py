@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from torch._C._distributed_c10d import HashStore, Store, TCPStore
+from torch.distributed import HashStore, Store, TCPStore
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
     RendezvousError,
@@ -26,6 +26,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     RendezvousTimeout,
 )
 
+from hardy import compat
 from hardy.errors import Interrupted, UsageError
 from hardy.launch.flags import Meeting
 from hardy.launch.stores import host_rendezvous, route_to
@@ -135,7 +136,7 @@ class Nodes(OneNode):
         if handler is None:
             raise RendezvousError("disconnected")
         waiting = handler.num_nodes_waiting()  # This also refreshes the state, once a second.
-        state = handler._state_holder.state
+        state = compat.rendezvous_state(handler)
         present = list(state.participants.values()) if state.round == self._round else []
         return Census(frozenset(self.names) - {self._places[place] for place in present}, waiting)
 
@@ -145,7 +146,7 @@ class Nodes(OneNode):
     def disconnect(self) -> None:
         """The next rendezvous starts from a new connection, as a new node."""
         if self._handler:
-            threading.Thread(target=self._handler._stop_heartbeats, daemon=True).start()
+            threading.Thread(target=compat.stop_heartbeats, args=(self._handler,), daemon=True).start()
             self._handler = None
 
     def announce_end(self, exit_code: int, during_meeting: bool) -> None:
@@ -155,7 +156,7 @@ class Nodes(OneNode):
         with suppress(*CONNECTION_ERRORS):
             self._store.set(self._end_key, str(exit_code))
             self._handler.shutdown()
-            state = self._handler._state_holder.state
+            state = compat.rendezvous_state(self._handler)
             if state.wait_list or state.redundancy_list or (during_meeting and len(state.participants) > 1):
                 time.sleep(3)  # They look once a second, through a cache of a second.
 
@@ -176,19 +177,16 @@ class Nodes(OneNode):
             meeting.max_nodes,
             f"{int(not self.is_host)} {socket.gethostname()} {self.address}",  # Nodes are sorted by this.
             timeouts,
-            keep_alive_interval=self._beat,  # type: ignore[arg-type]
-            keep_alive_max_attempt=self._missed_beats,  # type: ignore[arg-type]
         )
+        compat.set_keep_alive(self._handler, self._beat, self._missed_beats)
         return True
 
     def _join(self) -> RendezvousInfo:
         handler = self._handler
         assert handler is not None
-        # Or torch would open a store for the ranks on every interface, and keep it when node 0 changes.
-        handler._bootstrap_store_info = RendezvousStoreInfo(self.address, 0)
-        handler._shared_tcp_store_server = self._store
+        compat.preset_rank_store(handler, RendezvousStoreInfo(self.address, 0), self._store)
         info = handler.next_rendezvous()
-        self._round = handler._state_holder.state.round
+        self._round = compat.rendezvous_state(handler).round
         node = info.rank if self.meeting.node_rank is None else self.meeting.node_rank
         info.store.set(f"node/{info.rank}", json.dumps([node, socket.gethostname()]))
         everyone = [
@@ -203,7 +201,7 @@ class Nodes(OneNode):
 
     @property
     def is_first_meeting(self) -> bool:
-        return self._handler is None or self._handler._state_holder.state.round == 0
+        return self._handler is None or compat.rendezvous_state(self._handler).round == 0
 
 
 class _Backend(C10dRendezvousBackend):

@@ -4,7 +4,6 @@ It starts with the stop signals blocked. So it outlives a signal to the whole jo
 that has only just been forked waits until the rank is ready for it.
 """
 
-import ctypes
 import gc
 import json
 import os
@@ -20,8 +19,8 @@ from pathlib import Path
 
 from hardy.launch import preload, worker
 from hardy.launch.flags import Program
+from hardy.system import adopt_orphans, signal_on_parent_death
 
-_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 # These remove a dead rank's semaphores and shared memory, and then exit by themselves.
 _JANITORS = (b"multiprocessing.resource_tracker", b"torch_shm_manager")
 
@@ -70,10 +69,6 @@ def kill_session(session: int) -> None:
                     os.kill(pid, signal.SIGKILL)
 
 
-def _prctl(option: int, value: int) -> None:
-    ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
-
-
 class _Server:
     def __init__(self, launcher: Connection, plan: Plan) -> None:
         self.demand = plan.scratch / "on-demand.json"
@@ -85,7 +80,7 @@ class _Server:
 
     def serve(self) -> worker.RankSpec:
         """Returns only in a new rank."""
-        _prctl(_SET_CHILD_SUBREAPER, 1)
+        adopt_orphans()
         self._preload(self._plan.modules)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
@@ -130,7 +125,7 @@ class _Server:
 
     def _detach(self, server: int) -> None:
         os.setsid()  # A signal to the launcher's group reaches the rank once, through the launcher.
-        _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+        signal_on_parent_death(signal.SIGTERM)
         if os.getppid() != server:
             os._exit(75)
         signal.set_wakeup_fd(-1)

@@ -7,8 +7,9 @@ import socket
 from contextlib import suppress
 from datetime import timedelta
 
-from torch._C._distributed_c10d import TCPStore
+from torch.distributed import TCPStore
 
+from hardy import compat
 from hardy.errors import UsageError
 from hardy.launch.flags import Meeting
 
@@ -25,14 +26,8 @@ def host_store(address: str, port: int = 0) -> TCPStore:
             ("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
         )
         address = "127.0.0.1"
-    return TCPStore(
-        address,
-        listener.getsockname()[1],
-        is_master=True,
-        timeout=timedelta(seconds=60),
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
+    port = listener.getsockname()[1]
+    return compat.store_on_socket(address, port, listener.detach(), timedelta(seconds=60))
 
 
 def host_rendezvous(meeting: Meeting) -> TCPStore | None:

@@ -94,7 +94,13 @@ def _hand_errors_to_launcher(also_print: bool) -> None:
     sys.excepthook = hook
 
 
-_LAUNCHER_FILES = ("<string>", "<frozen runpy>", __file__, str(Path(__file__).with_name("server.py")))
+_LAUNCHER_FILES = (
+    "<string>",
+    "<frozen runpy>",
+    runpy.__file__,
+    __file__,
+    str(Path(__file__).with_name("server.py")),
+)
 
 
 class _DemandFinder:

@@ -180,4 +180,5 @@ class Session:
         ending.breadcrumb = Breadcrumb(self.run if peers.rank == 0 else None, owned.attempt)
         own_status = status() if peers.rank == 0 else None
         ending.heartbeat = Heartbeat(owned, own_status, self.recorder, self.activity, self.stops, launcher)
+        peers.broadcast("owned", None)  # No rank may fail before rank 0 is able to record it.
         return owned

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+from hardy import compat
 from hardy.attributes import PLAIN, Attributes, plain_name
 from hardy.record.recorder import Recorder
 from hardy.text import some
@@ -112,7 +113,7 @@ def _mark(value: Any, passed_over: set[int], depth: int = 2) -> object:
     if id(value) in passed_over:
         return None
     if isinstance(value, torch.Tensor):
-        return None if value.is_inference() else (id(value), value._version)
+        return None if value.is_inference() else (id(value), compat.version_of(value))
     if isinstance(value, _SCALARS):
         return value if value == value else None
     if depth and isinstance(value, list | deque | dict):

@@ -15,6 +15,7 @@ from hardy.errors import Crashed
 from hardy.process.signals import is_interactive
 from hardy.record.history import read_json
 from hardy.storage import Folder
+from hardy.system import process_age
 
 _LONGEST_START_UP = 900.0
 
@@ -55,8 +56,7 @@ class Launcher:
     @classmethod
     def _process_started(cls) -> float:
         """Imports count as part of a run, but not a notebook's past or an earlier trainer's time."""
-        # The time of boot is known only to the second, so the age is taken from the clock that runs since.
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - (psutil.Process().create_time() - psutil.boot_time())
+        age = process_age()
         is_first, cls._fitted_in = cls._fitted_in != os.getpid(), os.getpid()
         return time.time() - (age if is_first and not is_interactive() and 0 < age < _LONGEST_START_UP else 0)
 

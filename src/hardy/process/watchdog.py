@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from enum import IntEnum
 
+from hardy import compat
 from hardy.config.settings import FaultSettings
 from hardy.errors import pack, unpack
 from hardy.process.activity import Activity
@@ -56,7 +57,7 @@ _PACES = {"reduce": Pace.WAITING, "data": Pace.PREPARING} | dict.fromkeys(
     ("forward", "backward", "update"), Pace.STEPPING
 )
 _SLOW_PHASES = ("start", "validation", "hook", "save")
-_PREPARERS = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py", "importlib._bootstrap>")
+_PREPARERS = (*compat.COMPILER_FILES, "importlib._bootstrap>")
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py")
 
 

@@ -12,6 +12,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from hardy import compat
 from hardy.errors import Crashed, HardyError
 from hardy.process.links import CHANNELS, Neighbours, connect
 from hardy.process.peers import Peers
@@ -50,7 +51,7 @@ class World:
 
     def _open_store(self, check: Callable[[str], None]) -> dist.Store:
         if dist.is_initialized():
-            return dist.distributed_c10d._get_default_store()
+            return compat.default_store()
         host, port = self.place.master_host, self.place.master_port
         serve = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         while True:
@@ -72,10 +73,7 @@ class World:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             backend, name = "cpu:gloo,cuda:nccl", str(torch.cuda.get_device_properties(self.device).uuid)
-            # Left on, NCCL's own monitors would end this process before it had saved anything.
-            os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
-            os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
-            os.environ["TORCH_NCCL_RETHROW_CUDA_ERRORS"] = "0"
+            compat.configure_nccl()
         devices = self.peers.gather("devices", name)
         self.peers.agree("devices", lambda: check_devices(devices))
         if not dist.is_initialized():

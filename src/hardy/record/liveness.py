@@ -3,7 +3,12 @@
 import os
 import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
+
+import psutil
+
+from hardy.system import is_linux
 
 
 def this_process() -> dict[str, Any]:
@@ -26,6 +31,8 @@ def is_alive(owner: Mapping[str, Any]) -> bool | None:
 
 def _machine() -> str | None:
     """Host names repeat among containers. A pid means something only within one boot and namespace."""
+    if not is_linux():
+        return f"{socket.gethostname()}/{psutil.boot_time():.0f}"
     try:
         if os.readlink("/proc/self") != str(os.getpid()):  # This /proc shows another namespace.
             return None
@@ -36,7 +43,12 @@ def _machine() -> str | None:
 
 
 def _stat(pid: int) -> tuple[str, int] | None:
-    """The state and the start in ticks since boot, which setting the clock does not move."""
+    """The state, and the start. On Linux that is in ticks since boot, which setting the clock does not move."""
+    if not is_linux():
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            return "Z" if process.status() == psutil.STATUS_ZOMBIE else "R", round(process.create_time())
+        return None
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             fields = file.read().rpartition(b")")[2].split()

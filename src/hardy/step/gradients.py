@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from hardy import compat
 from hardy.step.reduction import Reduction
 
 
@@ -51,21 +52,21 @@ class Gradients:
                 for grad in grads
             ]
         else:
-            norms = list(torch._foreach_norm(grads))
+            norms = list(compat.foreach_norm(grads))
         if not to_clip and norms[0].is_cpu:
             return math.hypot(*map(float, norms))
         return torch.linalg.vector_norm(torch.stack(norms))  # type: ignore[no-any-return]
 
     def scale(self, factor: float) -> None:
         if factor != 1 and (grads := self._present()):
-            torch._foreach_mul_(grads, factor)
+            compat.foreach_mul_(grads, factor)
 
     def clip(self, norm: torch.Tensor, most: float) -> None:
         """The arithmetic of `torch.nn.utils.clip_grad_norm_`, so the same bits."""
         factor = torch.clamp(most / (norm + 1e-6), max=1.0)
         grads = self._present()
         if dense := [grad for grad in grads if not grad.is_sparse]:
-            torch._foreach_mul_(dense, factor)
+            compat.foreach_mul_(dense, factor)
         for grad in grads:
             if grad.is_sparse:
                 grad.mul_(factor)

@@ -8,6 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from hardy import compat
 from hardy.errors import UsageError
 from hardy.step.schedule import Scheduled
 
@@ -92,7 +93,7 @@ def _check_optimizer(optimizer: Any) -> Optimizer:
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise UsageError(f"{type(optimizer).__name__} needs a closure, which cannot be undone after a fault.")
-    if getattr(optimizer, "_overlap_with_ddp", False):
+    if compat.updates_in_backward(optimizer):
         raise UsageError(
             "overlap_with_ddp=True updates during backward, which cannot be undone. Leave it out."
         )

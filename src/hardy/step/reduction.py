@@ -1,14 +1,13 @@
 """Stock DDP, driven so that every rank finishes every reduction, whatever happened to its own batch."""
 
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
+from hardy import compat
 from hardy.process.activity import Activity
 
 
@@ -41,18 +40,8 @@ class Reduction:
         embeddings = (m for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse)
         sparse = {id(module.weight): module for module in embeddings if id(module.weight) in wanted}
         self._sparse = set(sparse)
-        # Buffers are shared after the vote instead, where a failed rank cannot miss the call.
-        known = inspect.signature(DistributedDataParallel).parameters
-        options: dict[str, Any] = {
-            "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
-        }
-        self._ddp = DistributedDataParallel(
-            _Caller(parameters, list(sparse.values())),
-            process_group=group,
-            init_sync=False,
-            gradient_as_bucket_view=True,
-            **options,
-        )
+        # Buffers are shared after the reduction instead, where a failed rank cannot miss the call.
+        self._ddp = compat.gradient_only_ddp(_Caller(parameters, list(sparse.values())), group)
         self._before: list[tuple[torch.Tensor | None, int]] | None = None
         self._unused: set[int] = set()
         self._fix_bucket_order()
@@ -63,7 +52,7 @@ class Reduction:
 
     def close(self) -> None:
         self._hook.remove()
-        self._ddp._remove_autograd_hooks()
+        compat.remove_hooks(self._ddp)
 
     def _fix_bucket_order(self) -> None:
         # DDP reorders its buckets after the first backward, which changes the order of summation. Here
@@ -81,7 +70,9 @@ class Reduction:
         self._ddp.require_backward_grad_sync = reduce
         result = self._ddp(call)
         if reduce:
-            self._before = [(p.grad, 0 if p.grad is None else p.grad._version) for p in self._parameters]
+            self._before = [
+                (p.grad, 0 if p.grad is None else compat.version_of(p.grad)) for p in self._parameters
+            ]
         return result
 
     def before_backward(self, loss: torch.Tensor) -> None:
@@ -99,7 +90,7 @@ class Reduction:
         missing = [
             i
             for i, (p, (grad, version)) in pairs
-            if p.grad is grad and (grad is None or grad._version == version)
+            if p.grad is grad and (grad is None or compat.version_of(grad) == version)
         ]
         self._add_zeros(missing)
         unused, self._unused, self._before = self._unused, set(), None
@@ -133,4 +124,4 @@ def _leaves(loss: torch.Tensor) -> set[int]:
 def share_from_first_rank(tensors: list[torch.Tensor], group: dist.ProcessGroup | None) -> None:
     if group is not None and tensors:
         with torch.no_grad():
-            dist._broadcast_coalesced(group, tensors, 64 << 20, 0)
+            compat.broadcast_coalesced(group, tensors, source=0)

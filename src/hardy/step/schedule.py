@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from hardy import compat
+
 _NEW_GROUP = "new group"
 _LISTS_BY_GROUP = ("base_lrs", "max_lrs", "min_lrs", "lr_lambdas", "base_momentums", "max_momentums")
 
@@ -31,7 +33,7 @@ class Schedule:
         self._known_groups = list(self._configured_groups)
         self._peaks = [_peak(optimizer.param_groups[0]) for optimizer in self._optimizers]
         for optimizer in self._optimizers:
-            optimizer._opt_called = True  # A skipped first step is not the mistake that torch warns of.
+            compat.mark_as_stepped(optimizer)  # A skipped first step is not the mistake that torch warns of.
 
     def drives(self, optimizer: object) -> bool:
         return any(getattr(entry.scheduler, "optimizer", None) is optimizer for entry in self._scheduled)
@@ -140,7 +142,7 @@ def _peak(group: Mapping[str, Any]) -> float:
 
 def _with_inner(scheduler: Any) -> Iterator[Any]:
     yield scheduler
-    for inner in getattr(scheduler, "_schedulers", ()):
+    for inner in compat.inner_schedulers(scheduler):
         yield from _with_inner(inner)
 
 
@@ -157,6 +159,6 @@ def _fit_functions(scheduler: Any, state: Any) -> None:
     if isinstance(functions := getattr(scheduler, "lr_lambdas", None), list) and "lr_lambdas" in state:
         wanted = len(state["lr_lambdas"])
         scheduler.lr_lambdas = (functions + functions[:1] * wanted)[:wanted]
-    if hasattr(scheduler, "_schedulers"):
-        for inner, inner_state in zip(scheduler._schedulers, state.get("_schedulers", ()), strict=False):
+    if schedulers := compat.inner_schedulers(scheduler):
+        for inner, inner_state in zip(schedulers, compat.inner_scheduler_states(state), strict=False):
             _fit_functions(inner, inner_state)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from hardy import compat
 from hardy.attributes import PLAIN, Attributes, Before
 from hardy.data.batch import tensors_in
 from hardy.process.gate import Gate
@@ -48,7 +49,11 @@ class Undo:
         }
 
     def buffers(self) -> list[torch.Tensor]:
-        return [buffer for _, module, name in self._slots if (buffer := module._buffers[name]) is not None]
+        return [
+            buffer
+            for _, module, name in self._slots
+            if (buffer := compat.buffers_of(module)[name]) is not None
+        ]
 
     def take(self) -> None:
         self._gate.hold()
@@ -75,7 +80,7 @@ class Undo:
 
     @torch.no_grad()
     def _copy_buffers(self) -> None:
-        self._originals = [module._buffers[name] for _, module, name in self._slots]
+        self._originals = [compat.buffers_of(module)[name] for _, module, name in self._slots]
         live = [buffer for buffer in self._originals if buffer is not None]
         fits = len(live) == len(self._copies) and all(
             a.shape == b.shape and a.dtype is b.dtype and not a.is_sparse
@@ -84,7 +89,7 @@ class Undo:
         if not fits:
             self._copies = [buffer.detach().clone() for buffer in live]
         elif live:
-            torch._foreach_copy_(self._copies, live)
+            compat.foreach_copy_(self._copies, live)
 
     def discard(self) -> None:
         self._before = None
@@ -103,7 +108,7 @@ class Undo:
                 group.update(before.groups.get(id(group), ()))
         copies = iter(self._copies)
         for (_, module, name), original in zip(self._slots, self._originals, strict=True):
-            module._buffers[name] = original
+            compat.buffers_of(module)[name] = original
             if original is not None:
                 saved = next(copies)
                 (original if original.shape == saved.shape else original.resize_as_(saved)).copy_(saved)

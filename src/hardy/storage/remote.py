@@ -1,5 +1,6 @@
 """A folder on an object store."""
 
+import asyncio
 import io
 import os
 import re
@@ -213,7 +214,7 @@ def _as_os_error() -> Iterator[None]:
     """Each store's client has its own exceptions. Callers need to know only OSError."""
     try:
         yield
-    except TimeoutError as error:  # fsspec's has no message.
+    except (TimeoutError, asyncio.TimeoutError) as error:  # fsspec's has no message.
         raise TimeoutError(str(error) or "The store did not answer in time") from error
     except OSError:
         raise

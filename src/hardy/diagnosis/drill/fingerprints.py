@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 from xxhash import xxh3_64_hexdigest
 
+from hardy import compat
 from hardy.attributes import PLAIN, Attributes
 from hardy.checkpoint.state import Captured
 
@@ -129,7 +130,10 @@ def of_unsaved(attributes: Attributes, trainer: type) -> Table:
         found |= {
             f"{path}.{name}": value for name, value in vars(module).items() if name not in _MODULE_INTERNALS
         }
-        found |= {f"{path}.{name}": module._buffers.get(name) for name in module._non_persistent_buffers_set}
+        found |= {
+            f"{path}.{name}": compat.buffers_of(module).get(name)
+            for name in compat.non_persistent_buffers_of(module)
+        }
     return {f"self.{name}": fingerprint(value, 3) for name, value in found.items() if _is_own(value, skipped)}
 
 

@@ -4,7 +4,6 @@ The inquiry runs in a fork, and announces each probe. When one proves fatal, the
 fork that is handed all answers so far. No probe forks by itself, since CUDA and OpenMP do not survive that.
 """
 
-import ctypes
 import faulthandler
 import os
 import re
@@ -25,11 +24,11 @@ from hardy.faults.verdicts import Problem, is_broken_device
 from hardy.launch.preload import fork
 from hardy.process.signals import DUMP_SIGNAL
 from hardy.record.progress_bar import say
+from hardy.system import signal_on_parent_death
 from hardy.text import span
 
 T = TypeVar("T")
 
-_PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.05
 _REMARK_AFTER_SECONDS = 10.0
 _FRAME = re.compile(r'File "([^"]*)", line (\d+)')
@@ -136,7 +135,7 @@ def _serve(inquiry: Callable[[Prober], NoReturn], prober: Prober, stacks: IO[str
 
     code = 1
     try:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        signal_on_parent_death(signal.SIGKILL)
         faulthandler.enable(stacks, all_threads=False)
         faulthandler.register(DUMP_SIGNAL, stacks, all_threads=False)
         sys.breakpointhook = breakpoint_without_deadline

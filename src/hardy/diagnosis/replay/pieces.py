@@ -11,9 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
-from torch.utils.data._utils import worker as torch_worker
 
-from hardy import seeds
+from hardy import compat, seeds
 from hardy.data.batch import Drop, Feed, MicroBatch, count_samples, plain_index
 from hardy.data.odd_samples import find_odd
 from hardy.data.reading import Reply, SampleReader, Task
@@ -71,13 +70,11 @@ class Source:
     @contextmanager
     def _as_worker(self, key: int) -> Iterator[None]:
         if workers := self.loader.num_workers:
-            torch_worker._worker_info = torch_worker.WorkerInfo(
-                0, workers, seeds.at(key, 0) >> 1, self.loader.dataset
-            )
+            compat.set_worker_info(0, workers, seeds.at(key, 0) >> 1, self.loader.dataset)
         try:
             yield
         finally:
-            torch_worker._worker_info = None
+            compat.clear_worker_info()
 
 
 class Planner(Supervisor):

@@ -11,10 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch._dynamo
 import torch.distributed as dist
-import torch.testing._internal.distributed.fake_pg  # noqa: F401  It registers the backend.
 
+from hardy import compat
 from hardy.config.changes import RUN_LENGTHS, is_operational
 from hardy.config.credentials import HIDDEN
 from hardy.diagnosis.replay.inquiry import Inquiry, Report
@@ -49,6 +48,7 @@ class Replay:
     def run(self) -> list[Report]:
         """With `debugs`, it ends after the first rank that was debugged."""
         reports = []
+        compat.import_compiler()  # Once, and not in every fork.
         with tempfile.TemporaryDirectory(prefix="hardy-replay-", ignore_cleanup_errors=True) as scratch:
             sandbox = Sandbox(Path(scratch), partial(_copy_scripts_files, self.target.run))
             for rank in self.ranks:
@@ -59,11 +59,9 @@ class Replay:
         return reports
 
     def _as_rank(self, rank: int, sandbox: Sandbox, prober: Prober) -> NoReturn:
-        join = partial(dist.init_process_group, "fake", rank=rank, world_size=self.target.ranks)
-
         def join_nobody(*_: Any, **__: Any) -> None:
             if not dist.is_initialized():
-                join(store=dist.HashStore())
+                compat.join_fake_group(rank, self.target.ranks)
 
         def examine(trainer: Trainer) -> NoReturn:
             join_nobody()

@@ -1,0 +1,250 @@
+"""What differs between versions of torch, and the private names of torch that hardy needs.
+
+Start here when a new torch breaks something. The launcher's subclasses of torch's agent and rendezvous
+backend also override underscored methods, which is how those classes are meant to be extended.
+"""
+
+import inspect
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import timedelta
+from importlib import import_module
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import worker as _worker
+from torch.utils.data._utils.pin_memory import pin_memory as pin_memory
+
+from hardy.errors import UsageError
+
+OLDEST = (2, 6)
+VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+
+def require(version: tuple[int, int] = OLDEST, what: str = "hardy", otherwise: str = "") -> None:
+    if version > VERSION:
+        raise _too_old(version, what, otherwise)
+
+
+def _too_old(version: tuple[int, int], what: str, otherwise: str) -> UsageError:
+    return UsageError(
+        f"{what} needs torch {version[0]}.{version[1]} or later, and this is torch {torch.__version__}. "
+        f"Use a newer torch{otherwise and f', or {otherwise}'}."
+    )
+
+
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    return name in inspect.signature(function).parameters
+
+
+# Tensors and modules
+
+foreach_copy_, foreach_mul_, foreach_norm = torch._foreach_copy_, torch._foreach_mul_, torch._foreach_norm
+
+version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
+"""Grows with every change in place."""
+buffers_of: Callable[[nn.Module], dict[str, torch.Tensor | None]] = attrgetter("_buffers")
+"""The module's own table, which includes the buffers that are None."""
+non_persistent_buffers_of: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+
+
+def uncompiled(module: Any) -> Any:
+    return getattr(module, "_orig_mod", module)
+
+
+def uncoalesced_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The indices and values of a COO tensor, as they are stored."""
+    return [tensor._indices(), tensor._values()]
+
+
+COMPILER_FILES = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
+"""A stack that passes through one of these is compiling."""
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """From inside a backward: run `action` when its last node is done. The first to ask runs first."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
+# Optimizers and schedulers
+
+
+def mark_as_stepped(optimizer: Any) -> None:
+    """Schedulers warn if they are stepped before their optimizer."""
+    optimizer._opt_called = True
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    """Those in a `SequentialLR` or a `ChainedScheduler`."""
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
+def inner_scheduler_states(state: Any) -> list[Any]:
+    return list(state.get("_schedulers", ()))
+
+
+def updates_in_backward(optimizer: Optimizer) -> bool:
+    """`ZeroRedundancyOptimizer(overlap_with_ddp=True)`."""
+    return bool(getattr(optimizer, "_overlap_with_ddp", False))
+
+
+def forget_partition(zero: Any) -> None:
+    """After a `ZeroRedundancyOptimizer` has lost a parameter group."""
+    zero._clear_cache()
+
+
+# Loading
+
+index_sampler_of: Callable[[DataLoader[Any]], Any] = attrgetter("_index_sampler")
+
+
+def set_worker_info(number: int, workers: int, seed: int, dataset: Any) -> None:
+    """What `torch.utils.data.get_worker_info()` returns. Up to 2.11 it takes only keywords."""
+    _worker._worker_info = _worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset)
+
+
+def clear_worker_info() -> None:
+    _worker._worker_info = None
+
+
+# DDP and process groups
+
+
+def gradient_only_ddp(module: nn.Module, group: dist.ProcessGroup) -> DistributedDataParallel:
+    """DDP that leaves the buffers alone. 2.6 also broadcasts the parameters, which are equal already."""
+    is_renamed = _takes(DistributedDataParallel, "forward_sync_buffers")
+    options: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+    if _takes(DistributedDataParallel, "init_sync"):
+        options["init_sync"] = False
+    return DistributedDataParallel(module, process_group=group, gradient_as_bucket_view=True, **options)
+
+
+def remove_hooks(ddp: DistributedDataParallel) -> None:
+    ddp._remove_autograd_hooks()
+
+
+def broadcast_coalesced(group: dist.ProcessGroup, tensors: list[torch.Tensor], source: int) -> None:
+    dist._broadcast_coalesced(group, tensors, 64 << 20, source)
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def join_fake_group(rank: int, world_size: int, init: Callable[..., None] = dist.init_process_group) -> None:
+    """A default group whose collectives do nothing. `init` is bound early, since callers replace torch's."""
+    import_module("torch.testing._internal.distributed.fake_pg")  # It registers the backend.
+    init("fake", rank=rank, world_size=world_size, store=dist.HashStore())
+
+
+def import_compiler() -> None:
+    """Every optimizer imports it, and it takes seconds."""
+    import_module("torch._dynamo")
+
+
+# CUDA and NCCL
+
+
+def is_forked_after_cuda() -> bool:
+    return bool(torch.cuda._is_in_bad_fork())
+
+
+def configure_nccl() -> None:
+    """Before the first process group is made."""
+    # Left on, torch's own monitors would end this process before it had saved anything.
+    for name in ("ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "RETHROW_CUDA_ERRORS"):
+        os.environ[f"TORCH_NCCL_{name}"] = "0"
+    # The gradients' collectives and the user's are in flight together, on two communicators. From NCCL
+    # 2.26 this keeps them in the order of their launches, so that they cannot wait for each other.
+    os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+
+
+def nccl_error(group: dist.ProcessGroup, device: torch.device) -> str | None:
+    """The kind of error that NCCL has reported in the background, if any. An old torch cannot say."""
+    with suppress(AttributeError, RuntimeError):
+        kind: str = group._get_backend(device).get_error().name
+        return None if kind == "SUCCESS" else kind
+    return None
+
+
+def collectives_launched(group: dist.ProcessGroup, device: torch.device) -> int:
+    """How many this rank has launched on that device. 0 if the backend does not count."""
+    with suppress(AttributeError, RuntimeError):
+        backend: Any = group._get_backend(device)
+        return int(backend._get_sequence_number_for_group())
+    return 0
+
+
+# The launcher
+
+
+def store_on_socket(host: str, port: int, descriptor: int, timeout: timedelta) -> dist.TCPStore:
+    """A store that serves on a socket which is listening already. Before 2.8, libuv's server cannot."""
+    return dist.TCPStore(
+        host,
+        port,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=descriptor,
+        use_libuv=VERSION >= (2, 8),
+    )
+
+
+def event_log_options(handler: str) -> dict[str, Any]:
+    """For `WorkerSpec`."""
+    if handler == "null":
+        return {}
+    require((2, 8), "--event-log-handler", "leave it out")
+    return {"event_log_handler": handler}
+
+
+def require_log_filters() -> None:
+    require((2, 10), "--duplicate-stdout-filters or --duplicate-stderr-filters", "filter the teed file")
+
+
+def filtered_logs(places: Any) -> tuple[str, str]:
+    """The files for the lines of stdout and stderr that pass the filters."""
+    return getattr(places, "filtered_stdout", ""), getattr(places, "filtered_stderr", "")
+
+
+def line_filter_options(needles: Iterable[str]) -> dict[str, Any]:
+    """For `TailLog`."""
+    return {"log_line_filter": lambda line: any(needle in line for needle in needles)} if needles else {}
+
+
+def cores_near_gpu(index: int, mode: str) -> set[int]:
+    require((2, 9), "--numa-binding", "leave it out")
+    binding = import_module("torch.numa.binding")
+    options = binding.NumaOptions(binding.AffinityMode(mode))
+    find = binding._get_logical_cpus_to_bind_to
+    keyword = "gpu_index" if _takes(find, "gpu_index") else "device_index"  # Renamed in 2.14.
+    return set(find(**{keyword: index}, numa_options=options))
+
+
+def set_keep_alive(handler: Any, seconds: float, most_missed: float) -> None:
+    """Before the first rendezvous. 2.6 has no argument for these, and its settings are frozen."""
+    vars(handler.settings).update(
+        keep_alive_interval=timedelta(seconds=seconds), keep_alive_max_attempt=most_missed
+    )
+
+
+def rendezvous_state(handler: Any) -> Any:
+    """Its `round`, `participants`, `wait_list` and `redundancy_list`, as last read."""
+    return handler._state_holder.state
+
+
+def stop_heartbeats(handler: Any) -> None:
+    handler._stop_heartbeats()
+
+
+def preset_rank_store(handler: Any, address: Any, store: dist.Store) -> None:
+    """Or torch would open a store for the ranks on every interface, and keep it when node 0 changes."""
+    handler._bootstrap_store_info, handler._shared_tcp_store_server = address, store

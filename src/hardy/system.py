@@ -1,0 +1,50 @@
+"""What differs between Linux and macOS, and between versions of Python."""
+
+import ctypes
+import signal
+import sys
+import time
+
+import psutil
+
+from hardy.errors import UsageError
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_RUN_HARDY = "import sys; sys.path[:] = filter(None, sys.path); from hardy.cli import main; sys.exit(main())"
+
+
+def is_linux() -> bool:
+    return sys.platform == "linux"
+
+
+def require_linux(what: str, instead: str) -> None:
+    if not is_linux():
+        raise UsageError(f"'{what}' needs Linux. {instead}")
+
+
+def hardy_command(*args: str) -> list[str]:
+    """`python -m hardy` without the current folder on the path. `python -P` needs 3.11."""
+    return [sys.executable, "-c", _RUN_HARDY, *args]
+
+
+def process_age() -> float:
+    """Seconds since this process began."""
+    began = psutil.Process().create_time()
+    if not is_linux():
+        return time.time() - began
+    # Linux knows its time of boot only to the second, so the age is taken from the clock that runs since.
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - (began - psutil.boot_time())
+
+
+def signal_on_parent_death(number: signal.Signals) -> bool:
+    """Returns False where the kernel cannot do that."""
+    return is_linux() and _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant that loses its own."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def _prctl(option: int, value: int) -> bool:
+    return bool(ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))) == 0)
