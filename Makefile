@@ -2,7 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench
+OLDEST := .venv/oldest
+OLDEST_TESTS := tests/trainer tests/faults/test_resume.py tests/faults/test_data.py tests/launch \
+	tests/compatibility/test_stored_runs.py tests/compatibility/test_versions.py \
+	tests/test_examples.py::test_the_demo_is_killed_resumes_and_ends_identical
+
+.PHONY: demo test test-oldest gpu-check lint bench
 
 demo: .venv/has-examples
 	$(BIN)/python examples/demo.py
@@ -11,6 +16,14 @@ demo: .venv/has-examples
 test: .venv/has-dev
 	$(BIN)/python -m compileall -q src tests/harness
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+# On torch 2.6 and Python 3.10. Runs also pass back and forth between that and the torch in .venv.
+test-oldest: .venv/has-oldest .venv/has-dev
+	$(OLDEST)/bin/python -m compileall -q src tests/harness
+	HARDY_OTHER_PYTHONS=$(abspath $(BIN)/python) $(OLDEST)/bin/pytest --numprocesses 2 --dist loadgroup $(OLDEST_TESTS) $(ARGS)
+
+gpu-check:
+	$(PYTHON) tests/gpu/check.py $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -27,6 +40,12 @@ $(BIN)/pip:
 
 .venv/has-examples: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --editable '.[examples]'
+	touch $@
+
+.venv/has-oldest: pyproject.toml | $(BIN)/pip
+	micromamba create --quiet --yes --prefix $(abspath $(OLDEST)) --channel conda-forge python=3.10 'pytorch=2.6.0=cpu_generic*' pip
+	$(OLDEST)/bin/python -m pip install --quiet --editable '.[examples,gpu-check]' hypothesis torchdata
+	$(OLDEST)/bin/python -c 'import torch; assert torch.__version__.startswith("2.6."), "Installing hardy has replaced torch."'
 	touch $@
 
 # pip compiles on one core, and all that the tests never import. Some files are for a newer Python.

@@ -47,6 +47,7 @@ class Case:
     layers: int
     threads: int
     rounds: int
+    device: str = "cpu"
 
     @property
     def width(self):
@@ -83,7 +84,7 @@ def state_of(model, optimizer):
 
 class Base(Trainer):
     def __init__(self, case, report, name):
-        settings = {"run_dir": str(case.folder / name), "accelerator": "cpu", "max_steps": 10**6}
+        settings = {"run_dir": str(case.folder / name), "accelerator": case.device, "max_steps": 10**6}
         super().__init__({"trainer": settings | {"checkpoint": {"every": "24h", "keep": 1}}})
         self.case, self.report = case, report
 

@@ -1,4 +1,7 @@
-"""Trains the digits on two ranks twice, once with a SIGKILL on the way, and compares the weights."""
+"""Trains the digits on two ranks twice, once with a SIGKILL on the way, and compares the weights.
+
+python examples/demo.py [folder [key=value ...]]
+"""
 
 import json
 import os
@@ -23,7 +26,7 @@ def status(run):
 def train(run, kill):
     shutil.rmtree(run, ignore_errors=True)
     launch = ["run", "--nproc-per-node=2", str(SCRIPT), f"trainer.run_dir={run}", "trainer.accelerator=cpu"]
-    job = subprocess.Popen([*HARDY, *launch])
+    job = subprocess.Popen([*HARDY, *launch, *sys.argv[2:]])
     while kill and job.poll() is None:
         if list(run.glob("checkpoints/step-*-best")):
             print("\n>>> Sending SIGKILL to rank 0\n", flush=True)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+import warnings
 from types import SimpleNamespace
 
 import torch
@@ -52,6 +53,7 @@ def _lazy_init():
     if not _visible():
         raise RuntimeError("No CUDA GPUs are available")
     _initialized_in = os.getpid()
+    native.fakecuda_init()
     torch.cuda._initialized = True
     torch.cuda.default_generators = (_Generator,) * len(_visible())  # Empty until now, as in a CUDA build.
 
@@ -189,7 +191,7 @@ def install():
     replaced += [set_device, _exchange_device, _maybe_exchange_device, _lazy_init, _is_in_bad_fork]
     vars(torch.cuda).update(
         {item.__name__: item for item in replaced},
-        current_device=native.fakecuda_device,
+        current_device=lambda: native.fakecuda_device(),
         cudart=lambda: _Runtime,
         device_count=lambda: len(_visible()),
         empty_cache=synchronize,  # cudaFree waits for the whole device.
@@ -203,12 +205,20 @@ def install():
         manual_seed_all=_Generator.manual_seed,
         set_rng_state=lambda saved, device=None: _Generator.set_state(saved),
     )
-    deepcopy = torch.Tensor.__deepcopy__
+    _copy_storages_through_tensors()
+    # Some CPU kernels, such as mse_loss, resize the output that torch made for a CUDA one.
+    warnings.filterwarnings("ignore", "An output with one or more elements was resized")
 
-    def deepcopy_on_device(tensor, memo):
-        """A CPU build cannot make a CUDA storage from Python."""
-        if not tensor.is_cuda:
-            return deepcopy(tensor, memo)
-        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
-    torch.Tensor.__deepcopy__ = deepcopy_on_device
+def _copy_storages_through_tensors():
+    """A CPU build cannot make a CUDA storage from Python, as `deepcopy` and `torch.load` do."""
+    clone, move = torch.UntypedStorage.clone, torch.UntypedStorage.to
+
+    def copy_to(storage, device):
+        as_bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        return as_bytes.to(device, copy=True).untyped_storage()
+
+    torch.UntypedStorage.clone = lambda self: copy_to(self, self.device) if self.is_cuda else clone(self)
+    torch.UntypedStorage.to = lambda self, *, device, non_blocking=False: (
+        copy_to(self, device) if torch.device(device).type == "cuda" else move(self, device=device)
+    )

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
@@ -176,6 +177,7 @@ C10_REGISTER_GUARD_IMPL(CUDA, DeviceGuardImpl);
 
 // For cuda.py.
 extern "C" {
+void fakecuda_init() { at::globalContext().lazyInitDevice(kCUDA); }
 int fakecuda_device() { return current_device; }
 void fakecuda_set_device(int device) { current_device = device; }
 int fakecuda_stream() { return current_stream; }

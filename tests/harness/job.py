@@ -13,6 +13,7 @@ from pathlib import Path
 
 import cloudpickle
 import psutil
+import torch
 import torch.distributed as dist
 
 from hardy.record.history import read_events, read_json
@@ -24,6 +25,7 @@ from harness.toy import DEFAULTS, Toy
 
 TESTS = Path(__file__).parents[1]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)]))
+ACCELERATOR = os.environ.get("HARDY_TEST_ACCELERATOR", "cpu")
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["harness.rank"])
 
@@ -38,6 +40,16 @@ def configured(base, changes):
             section = section.setdefault(name, {})
         section[last] = value
     return cfg
+
+
+def share_gpus(rank, ranks):
+    """The variables for a rank where GPUs are too few. NCCL shares a card between ranks on different hosts."""
+    if not 0 < (gpus := torch.cuda.device_count()) < ranks:
+        return {}
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    own = visible[rank % gpus] if visible[0] else str(rank % gpus)
+    over_loopback = {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    return over_loopback | {"CUDA_VISIBLE_DEVICES": own, "NCCL_HOSTID": f"rank{rank}"}
 
 
 @dataclass
@@ -112,7 +124,7 @@ class Job:
         """`changes` are config keys. Without `cfg`, they change the toy's defaults."""
         self.folder, self.trainer = Path(folder), trainer
         self.folder.mkdir(parents=True, exist_ok=True)
-        changes = {"trainer.run_dir": str(self.folder / "run"), "trainer.accelerator": "cpu"} | changes
+        changes = {"trainer.run_dir": str(self.folder / "run"), "trainer.accelerator": ACCELERATOR} | changes
         self.cfg = configured(DEFAULTS if cfg is None else cfg, changes)
         self.plan = self.arm(())
         self._store, self._attempts = None, []
@@ -149,6 +161,8 @@ class Job:
             "MASTER_PORT": self._store.port,
             "TORCHELASTIC_USE_AGENT_STORE": True,
         }
+        if self.cfg["trainer"]["accelerator"] == "cuda":
+            found |= share_gpus(rank, ranks)
         return {key: str(value) for key, value in found.items()} | {"GLOO_SOCKET_IFNAME": "lo"}
 
     def attempt(self, ranks=1, faults=None, **options):

@@ -111,6 +111,15 @@ def test_a_node_that_keeps_crashing_is_excluded(cluster):
 
 
 @scenario("slurm")
+def test_a_node_whose_gpu_fails_before_training_starts_is_excluded(cluster):
+    cluster.switch_on("ecc-on-node2")
+    job = cluster.submit("--nodes=2", "train.py")
+    assert ending(cluster, job) == ("COMPLETED", 1)
+    assert show(cluster, job)["ExcNodeList"] == "node2" and "Rank 1 on node2" in cluster.log()
+    assert cluster.results()[0]["weights"] == undisturbed_weights(2)
+
+
+@scenario("slurm")
 def test_a_job_that_starts_over_in_a_new_folder_says_so_and_gives_up(cluster):
     cluster.switch_on("timestamped")
     cluster.switch_on("interrupt-all")

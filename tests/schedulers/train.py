@@ -19,6 +19,8 @@ from hardy.process.scheduler import current_job
 
 class Steered(hardy.Trainer):
     def configure_model(self):
+        if Path(f"ecc-on-{socket.gethostname()}").exists():
+            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
         return nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Tanh(), nn.Linear(8, 1))
 
     def configure_optimizers(self):

@@ -99,6 +99,25 @@ class OptimizerState:
             self.optimizer.add_param_group({"params": [parameters[name] for name in members]})
         return {names[id(parameter)] for group in self._holder.param_groups for parameter in group["params"]}
 
+    def reusable_tensors(
+        self, saved: Mapping[str, Any], parameters: Mapping[str, nn.Parameter]
+    ) -> dict[str, torch.Tensor]:
+        """The live tensors to read `saved` into, by their keys in it. Two states may not fit on the GPU."""
+        found: dict[int, tuple[str, torch.Tensor]] = {}
+        for name in saved.keys() & parameters.keys():
+            live = self._holder.state.get(parameters[name])
+            for field, tensor in live.items() if isinstance(live, dict) else ():
+                node = saved[name].get(field)
+                is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+                if (
+                    is_plain
+                    and 0 not in tensor.stride()
+                    and isinstance(node, dict)
+                    and node.get("$") == "tensor"
+                ):
+                    found[tensor.data_ptr()] = node["is"], tensor  # Memory that is shared gets one key.
+        return dict(found.values())
+
     def restore(self, saved: Mapping[str, Any], names: Mapping[int, str]) -> None:
         holder = self._holder
         if not saved["is_standard"]:

@@ -9,6 +9,7 @@ from hardy.checkpoint import codec
 from hardy.checkpoint.integrity import Contents, SliceReader
 from hardy.checkpoint.manifest import Slice, tensor_keys
 from hardy.checkpoint.tensor_files import raw_bytes
+from hardy.transfers import use_device
 
 _CPU = torch.device("cpu")
 
@@ -25,6 +26,7 @@ class Checkpoint(Contents):
         found, targets = {}, into or {}
 
         def fill(key: str, read: SliceReader) -> None:
+            use_device(device)
             found[key] = self.read_tensor(key, read, targets.get(key), device)
 
         if device.type == "cuda":  # The threads copy on the default stream, which may not be the caller's.

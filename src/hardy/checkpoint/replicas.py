@@ -10,6 +10,7 @@ from xxhash import xxh3_64_hexdigest
 from hardy.checkpoint.state import Captured
 from hardy.checkpoint.tensor_files import raw_bytes
 from hardy.process.peers import Peers
+from hardy.transfers import Download
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ELEMENTS_AT_ONCE = 1 << 22
@@ -45,8 +46,8 @@ def _fingerprints(captured: Captured) -> dict[str, object]:
         for key, tensor in tensors.items()
     }
     if on_device := [key for key, tensor in tensors.items() if not tensor.is_cpu]:
-        sums = torch.stack([_sum_of_bits(tensors[key]) for key in on_device]).tolist()
-        prints |= dict(zip(on_device, sums, strict=True))
+        [sums] = Download([torch.stack([_sum_of_bits(tensors[key]) for key in on_device])]).wait()
+        prints |= dict(zip(on_device, sums.tolist(), strict=True))
     apart = ("attributes", "state", "second_names")  # One rank alone may have a second name for a value.
     plain = {key: value for key, value in captured.shared.items() if key not in apart}
     plain |= {f"self.{name}": value for name, value in captured.shared["attributes"].items()}

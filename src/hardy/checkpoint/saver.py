@@ -27,8 +27,13 @@ from hardy.process.world import World
 from hardy.progress import Progress
 from hardy.record.recorder import Recorder
 from hardy.text import some
+from hardy.transfers import use_device
 
 _MOST_FAILURES_IN_A_ROW = 3
+_SLOWEST_BYTES_A_SECOND = 10e6
+
+ShowProgress = Callable[[float], None]
+"""Says that a rescue is getting on, and how many seconds more than usual its next piece may take."""
 
 
 class CannotSave(Halt):
@@ -125,6 +130,7 @@ class Saver:
 
         def write() -> None:
             try:
+                use_device(self._world.device)
                 if fits:
                     self.snapshot.complete()
                 self._result = self._write_and_prune(order, why, position, began, pause if fits else None)
@@ -279,13 +285,31 @@ class Saver:
         self.saved_position = self._begun_position = self._progress.position
         self.divergence = None
 
-    def rescue(self, before: Before) -> bool:
+    def rescue(self, before: Before, turn: int, show_progress: ShowProgress) -> bool:
         """Save alone, with no collective, while the gate is frozen. Returns whether this state is saved."""
-        if self._progress.position != self.saved_position:
-            began, captured = time.monotonic(), self._state.capture(before)
-            everything = in_file_order(captured.shared_tensors | captured.own_tensors)
-            order = self._order(self._next_name(), captured, everything, holds_tree=True)
-            self._write(order, Peers(), "rescue", self._progress.position, began, None)
+        if self._progress.position == self.saved_position:
+            return True
+        began, fetched = time.monotonic(), 0
+        with self._direct.on_own_stream():  # A `state_dict` may copy, and the training stream may be stuck.
+            captured = self._state.capture(before)
+        everything = in_file_order(captured.shared_tensors | captured.own_tensors)
+
+        def allow_for_storage() -> None:
+            show_progress(fetched / _SLOWEST_BYTES_A_SECOND)  # All of it may still be on its way to the disk.
+
+        def fetch(key: str) -> torch.Tensor:
+            nonlocal fetched
+            show_progress(0)
+            tensor = self._direct(everything[key])
+            fetched += tensor.nbytes
+            allow_for_storage()
+            return tensor
+
+        name = self._next_name()
+        name = replace(name, serial=name.serial + turn)  # Apart from what an earlier rescuer has left.
+        order = self._order(name, captured, everything, holds_tree=True)
+        order = replace(order, fetch=fetch, on_try=allow_for_storage)
+        self._write(order, Peers(), "rescue", self._progress.position, began, None)
         return self._progress.position == self.saved_position
 
     def prune(self) -> None:

@@ -6,13 +6,14 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import torch
 
 from hardy import compat
 from hardy.checkpoint.memory import free_memory
 from hardy.checkpoint.tensor_files import as_bytes, memory_order, raw_bytes
+from hardy.transfers import use_device
 
 _STAGING_BYTES = 32 << 20
 _BATCH_BYTES = 8 << 20
@@ -194,27 +195,33 @@ class _DeviceCopy:
 
     def wait(self) -> float:
         """Returns the seconds for which the next step was held back."""
-        with torch.cuda.device(self._device):
-            self._done.synchronize()
-            self._pairs = []
-            return float(self._began.elapsed_time(self._resumed)) / 1000
+        self._done.synchronize()
+        self._pairs = []
+        return float(self._began.elapsed_time(self._resumed)) / 1000
 
 
 class DirectFetcher:
     """One tensor at a time. A dense one takes no kernel and no memory on the GPU: a stuck collective blocks both."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        # torch deals its streams from a small pool for each priority. NCCL's, which may get stuck, have the default.
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         size = _STAGING_BYTES if self._stream else 0
         self._staging = torch.empty(size, dtype=torch.uint8, device=_CPU, pin_memory=bool(size))
         self._in_use = threading.Lock()  # A rescue may begin while a direct save is under way.
+
+    def on_own_stream(self) -> AbstractContextManager[object]:
+        if self._stream is None:
+            return nullcontext()
+        use_device(self._stream.device)
+        return torch.cuda.stream(self._stream)
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._stream is None or tensor.device != self._stream.device or not tensor.numel():
             return tensor.cpu().resolve_neg().contiguous()
         order = memory_order(tensor)
         host = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=_CPU)
-        with self._in_use, torch.cuda.stream(self._stream):
+        with self._in_use, self.on_own_stream():
             source = as_bytes(tensor.permute(order).resolve_neg().contiguous())
             target = as_bytes(host.permute(order))
             for start in range(0, len(source), _STAGING_BYTES):

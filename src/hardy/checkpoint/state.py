@@ -188,7 +188,7 @@ class RunState:
     # Restoring
 
     def read(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """Weights go straight into the modules, which takes no second copy. Everything else waits for `apply`."""
+        """Weights and optimizer state are filled in place, with no second copy. The rest waits for `apply`."""
         try:
             tree, into = self._wanted(checkpoint)
         except (LookupError, TypeError, AttributeError, ValueError) as error:
@@ -225,6 +225,7 @@ class RunState:
             every = [saved["state"], *(rank["shards"][number] for rank in manifest.ranks if rank)]
             state = {k: v for part in every for k, v in part.items() if k in held or k.startswith("/")}
             tree["optimizers"][number] = saved | {"state": state}
+            into |= optimizer.reusable_tensors(state, self._attributes.parameters())
         return tree, into
 
     def _match_module(

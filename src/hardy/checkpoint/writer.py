@@ -36,6 +36,8 @@ class Order:
     weights: set[str]
     memory: memoryview | None = None
     """Where the fetched tensors lie end to end, if they do."""
+    on_try: Callable[[], None] = lambda: None
+    """Called before each try at the storage."""
 
 
 @dataclass(frozen=True)
@@ -67,23 +69,27 @@ class Writer:
 
     def write(self, order: Order) -> Outcome:
         peers, is_first = self._peers, self._peers.rank == 0
-        _, outcome = self._try(lambda: self._begin(order.name) if is_first else None)
+        _, outcome = self._try(order, lambda: self._begin(order.name) if is_first else None)
         outcome = Outcome(**peers.broadcast("begun", asdict(outcome)))
         if outcome.kind == "saved":
-            part, outcome = self._try(lambda: self._write_part(order))
+            part, outcome = self._try(order, lambda: self._write_part(order))
             reports = peers.gather("written", [asdict(outcome), part])
             outcome = next((Outcome(**told) for told, _ in reports if told["kind"] != "saved"), outcome)
             if is_first and outcome.kind == "saved":
-                size, outcome = self._try(lambda: self._commit(order, [part for _, part in reports]))
+                size, outcome = self._try(order, lambda: self._commit(order, [part for _, part in reports]))
                 outcome = Outcome(outcome.kind, outcome.detail, size or 0)
         if is_first and outcome.kind not in ("saved", "outage"):
             with suppress(OSError):  # The next save, or the next start, sweeps up what is left.
                 self._catalog.delete(order.name)
         return Outcome(**peers.broadcast("committed", asdict(outcome)))
 
-    def _try(self, action: Callable[[], Any]) -> tuple[Any, Outcome]:
+    def _try(self, order: Order, action: Callable[[], Any]) -> tuple[Any, Outcome]:
+        def once() -> Any:
+            order.on_try()
+            return action()
+
         try:
-            return persist(action, self._patience, "write a checkpoint"), Outcome()
+            return persist(once, self._patience, "write a checkpoint"), Outcome()
         except _BadWeights as error:
             return None, Outcome("bad weights", str(error))
         except HardyError as error:

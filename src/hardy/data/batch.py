@@ -49,6 +49,8 @@ class Batch(NamedTuple):
     can_be_cut: bool = False
     position: Any = None
     """Where a stream stands after this batch."""
+    peek_next: Callable[[], Any] = lambda: None
+    """The data of the next step's first micro-batch, if a worker has delivered it. Loads nothing itself."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ class Surroundings:
     recorder: Recorder
     classify: Classifier
     stop_request: Callable[[], HardyError | None]
+    device: torch.device
     ledger: Ledger = field(default_factory=Ledger)
 
 

@@ -91,12 +91,14 @@ class SampledFeed:
                     return
                 indices = [index for slot in planned.slots for index in slot.indices]
                 load = partial(self._load, planned, epoch, key, pass_number)
-                yield Batch(
-                    planned.samples, indices, load, can_be_cut=not self._pad and not self._is_unbatched
-                )
+                can_be_cut = not self._pad and not self._is_unbatched
+                yield Batch(planned.samples, indices, load, can_be_cut, peek_next=partial(self._peek, ahead))
         finally:
             if not self._loader.persistent_workers:  # New ones see what the hooks did to the dataset.
                 self.close()
+
+    def _peek(self, ahead: deque[_Planned]) -> Any:
+        return self._supervisor.workers.peek(ahead[0].tickets[0]) if ahead and ahead[0].tickets else None
 
     def _key(self, epoch: int) -> int:
         return seeds.derive(self._around.seed, self._name, epoch, self._own_rank * self.layout.sharded)

@@ -25,6 +25,7 @@ from hardy.data.workers import Ticket, Workers
 from hardy.errors import Failed, HardyError, UsageError, pack, unpack
 from hardy.faults.verdicts import judge, may_be_outage
 from hardy.process.peers import Halt
+from hardy.transfers import copy_for_upload
 
 
 @dataclass
@@ -56,6 +57,7 @@ class StreamFeed:
         self._own, self._share = share, Share() if layout.sharded else share
         self._reader = StreamReader(loader)
         self._workers = Workers(self._reader, loader, around)
+        self._next_ticket: Ticket | None = None
         size = order.length(loader)
         # Each lane may end on a short step, and a schedule must not run out before the epoch does.
         steps = size and -(-size // self.advance) + max(0, loader.num_workers - 1)
@@ -89,10 +91,16 @@ class StreamFeed:
                 part, position = found or (StreamPart(0, [], [], None, True), position)
                 samples = sum(counts) * (self._loader.batch_size or 1)
                 numbers = [number for *_, numbers in part.kept for number in numbers]
-                yield Batch(samples, numbers, partial(self._load, part, epoch, position), position=position)
+                load = partial(self._load, part, epoch, position)
+                yield Batch(samples, numbers, load, position=position, peek_next=self._peek)
         finally:
+            self._next_ticket = None
             if not self._loader.persistent_workers:
                 self.close()
+
+    def _peek(self) -> Any:
+        arrived = self._next_ticket and self._workers.peek(self._next_ticket)
+        return next((data for data, *_ in StreamPart(*arrived).kept), None) if arrived else None
 
     def _next_on_all_ranks(
         self, parts: Iterator[tuple[StreamPart, Any]]
@@ -151,6 +159,8 @@ class StreamFeed:
             lanes[index] = _Lane(lanes[index].number + part.found, part.state, part.has_ended)
             top_up(index)
             if part.found:
+                in_turn = (n % len(lanes) for n in range(turn, turn + len(lanes)))
+                self._next_ticket = next((queues[n][0] for n in in_turn if not lanes[n].has_ended), None)
                 yield part, {"workers": workers, "turn": turn, "lanes": [vars(lane) for lane in lanes]}
 
     def _settle(self, ticket: Ticket) -> StreamPart:
@@ -208,10 +218,11 @@ class StreamFeed:
 
     def _load(self, part: StreamPart, epoch: int, position: Any, pieces: int) -> Loaded:
         loaded = Loaded([], self._record_drops(part, epoch, position) if part.dropped else [])
+        fresh = copy_for_upload if self._around.device.type == "cuda" else copy.deepcopy
         for data, size, slot, numbers in part.kept:
             size = size if self._loader.batch_size or not size else count_samples(data)
             slot = slot * self._own.ranks + self._own.rank if self.layout.sharded else slot
-            loaded.micro_batches.append(MicroBatch(copy.deepcopy(data), size, slot, numbers))
+            loaded.micro_batches.append(MicroBatch(fresh(data), size, slot, numbers))
         return loaded
 
 

@@ -14,7 +14,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from hardy import compat
@@ -26,6 +25,7 @@ from hardy.errors import UsageError
 from hardy.faults.verdicts import Problem, is_out_of_handles
 from hardy.process.signals import DUMP_SIGNAL
 from hardy.text import span
+from hardy.transfers import raise_if_broken, use_device
 
 _POLL_SECONDS = 0.1
 _STOP_AFTER_SECONDS = 2.0
@@ -87,7 +87,7 @@ class Workers:
         self._reader, self._loader, self._around = reader, loader, around
         self._context = loader.multiprocessing_context or multiprocessing.get_context()
         self._workers: dict[int, _Worker] = {}
-        self._pins = loader.pin_memory and torch.cuda.is_available()
+        self._pins = loader.pin_memory and around.device.type == "cuda"
         self._pinner: ThreadPoolExecutor | None = None
         self._sentry: Sentry | None = None
 
@@ -107,6 +107,8 @@ class Workers:
         while ticket.reply is None:
             if not self.count:
                 ticket.reply = self._reader.read(ticket.task, self._around.activity.tick)
+                if ticket.reply.failures:  # A dataset may use the GPU, whose fault is no sample's.
+                    raise_if_broken(self._around.device)
                 self._pin(ticket)
             elif not ticket.serial:
                 self._send(ticket)
@@ -117,6 +119,14 @@ class Workers:
                 if worker.waiting and worker.pipe.poll():
                     self._receive(number)
         return ticket.reply if ticket.pinned is None else Reply(ticket.pinned.result())
+
+    def peek(self, ticket: Ticket) -> Any:
+        """The data that `result` will give, if a worker has sent it. A failure waits for `result`."""
+        while ticket.reply is None and ticket.serial and self._workers[ticket.lane % self.count].pipe.poll():
+            self._receive(ticket.lane % self.count)
+        if ticket.reply is None or (ticket.pinned is not None and ticket.pinned.exception()):
+            return None
+        return ticket.reply.data if ticket.pinned is None else ticket.pinned.result()
 
     def resize(self, count: int) -> None:
         self.stop()
@@ -229,6 +239,9 @@ class Workers:
     def _pin(self, ticket: Ticket) -> None:
         if self._pins and ticket.reply is not None and not ticket.reply.failures:
             if self._pinner is None:
-                device = torch.cuda.current_device()
-                self._pinner = ThreadPoolExecutor(1, "hardy-pin", torch.cuda.set_device, (device,))
-            ticket.pinned = self._pinner.submit(compat.pin_memory, ticket.reply.data)
+                self._pinner = ThreadPoolExecutor(1, "hardy-pin")
+            ticket.pinned = self._pinner.submit(self._pinned, ticket.reply.data)
+
+    def _pinned(self, data: Any) -> Any:
+        use_device(self._around.device)  # As the pool's initializer, a GPU's error would be lost.
+        return compat.pin_memory(data)

@@ -32,4 +32,4 @@ def ending_for(
 
 def may_be_the_batch(error: Exception) -> bool:
     """A bad label can trip a CUDA assert. It cannot cause an ECC error."""
-    return verdicts.is_broken_device(error) and not any(word in str(error) for word in ("ECC", "NCCL"))
+    return verdicts.is_broken_device(error) and not verdicts.is_faulty_gpu(error) and "NCCL" not in str(error)

@@ -45,6 +45,8 @@ class Suspects:
                 causes[step] = attempt.cause
                 if attempt.alarm in ("hang", "silent"):
                     hung.add(step)
+            elif attempt.alarm == "hang" and attempt.ended_at_step is not None:  # Such as a GPU's.
+                hung.add(attempt.ended_at_step)
         # An exception that recurs is stronger evidence than a death, which may have come from outside.
         poisoned = {step for step in deaths if deaths[step] > max(retries, 2) or stuck[step] >= 2}
         return cls(deaths, causes, frozenset(hung), frozenset(poisoned))

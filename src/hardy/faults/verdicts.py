@@ -18,8 +18,14 @@ _LIKELY_BUGS = (*_BUGS, TypeError, AttributeError, LookupError, AssertionError, 
 _PERMANENT = {errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EFBIG}
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC_FAILED")
+_FAULTY_GPU = re.compile(
+    r"ECC error|NVLink error|or a hardware error|fallen off the bus|GPU is lost|No CUDA GPUs are available"
+    r"|CUDA (driver initialization failed|unknown error)|CUDA.*(: unknown error|unspecified launch failure"
+    r"|launch timed out|busy or unavailable|no CUDA-capable device|system not yet initialized)"
+)
+_GPU_SEGFAULT = re.compile(r"illegal (memory access|instruction)|misaligned address")
 _BROKEN_DEVICE = re.compile(
-    r"CUDA error|device-side assert|ECC error|NCCL error|CU(BLAS|DNN)_STATUS_EXECUTION"
+    rf"CUDA error|device-side assert|NCCL error|CU(BLAS|DNN)_STATUS_EXECUTION|{_FAULTY_GPU.pattern}"
 )
 _LOST_PEER = re.compile(r"by peer \[|gloo/transport|ncclRemoteError|remote process exited")
 _OUT_OF_HANDLES = re.compile(
@@ -47,6 +53,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def is_broken_device(error: BaseException) -> bool:
     return not is_out_of_memory(error) and not is_lost_peer(error) and _says(error, _BROKEN_DEVICE)
+
+
+def is_faulty_gpu(error: BaseException) -> bool:
+    """The hardware or its driver has failed. No batch can cause that."""
+    return _says(error, _FAULTY_GPU)
+
+
+def is_gpu_segfault(error: BaseException) -> bool:
+    """A kernel's bug can cause it, and so can bad data or a failing GPU."""
+    return is_broken_device(error) and _says(error, _GPU_SEGFAULT)
 
 
 def is_lost_peer(error: BaseException) -> bool:

@@ -11,6 +11,7 @@ import torch
 
 from hardy import seeds
 from hardy.errors import UsageError, exit_on_error
+from hardy.faults.verdicts import is_faulty_gpu
 from hardy.integrations.lightning_checks import (
     defines,
     is_lightning,
@@ -23,8 +24,12 @@ from hardy.integrations.lightning_stand_in import Facts, StandIn, call_hook
 from hardy.integrations.lightning_tally import Tally
 from hardy.loop.recipe import Recipe
 from hardy.loop.session import Session
+from hardy.process.faulty_nodes import give_up_node
+from hardy.process.scheduler import node_name
+from hardy.step.outputs import cloned
 from hardy.step.reduction import share_from_first_rank
 from hardy.trainer import Trainer
+from hardy.transfers import use_device
 
 __all__ = ["LightningTrainer"]
 
@@ -60,6 +65,7 @@ class LightningTrainer(Trainer):
             if name in sys.modules:  # It guessed when it was imported, and does not know every launcher.
                 sys.modules[name].rank_zero_only.rank = self.rank
         if callable(module) and not isinstance(module, torch.nn.Module):
+            self._start_gpu()
             seeds.seed_all(seeds.derive(self.cfg.trainer.seed, "module"), self.device)
             module = module()
         with exit_on_error():
@@ -84,6 +90,18 @@ class LightningTrainer(Trainer):
         self._val_totals: Totals = {}
         for owner in self._owners:
             owner.trainer = StandIn(self, self._facts)
+
+    def _start_gpu(self) -> None:
+        """Its generator exists only then. This is before `fit`, which would handle a GPU that has failed."""
+        with exit_on_error():
+            try:
+                use_device(self.device)
+            except RuntimeError as error:
+                if not is_faulty_gpu(error):
+                    raise
+                raise give_up_node(
+                    f"The GPU of rank {self.rank} on {node_name()} has failed: {error}"
+                ) from error
 
     # What to train
 
@@ -164,14 +182,20 @@ class LightningTrainer(Trainer):
         outputs = dict(returned) if isinstance(returned, Mapping) else outputs
         if isinstance(loss := outputs.get("loss"), torch.Tensor):
             self._call("on_before_backward", loss)
+        if turn < facts.accumulation - 1 and defines(self.model, "on_train_batch_end"):
+            # A CUDA graph writes the next micro-batch's results to the same memory.
+            outputs |= cloned({k: v for k, v in outputs.items() if getattr(v, "requires_grad", False)})
+        elif isinstance(loss, torch.Tensor):
             outputs["loss"] = loss.detach()
         self._tally.done.append((outputs, batch, index))
+        self._tally.send_to_host()
         return None if returned is None else {"loss": loss}
 
     def on_before_update(self) -> None:
         self._tally.follow_state(in_step=True)
         self._call("on_after_backward")
         self._call("on_before_optimizer_step", self.optimizers[0])
+        self._tally.send_to_host()
 
     def on_after_update(self) -> None:
         self._tally.follow_state(in_step=True)
@@ -199,7 +223,7 @@ class LightningTrainer(Trainer):
             self._call("on_validation_batch_end", outputs, batch, index, *several)
             logged = logbook.take()
         except Exception:  # The batch is tried again, and must count once.
-            logbook.entries.clear()
+            logbook.clear()
             self._tally.metrics.load({}, before)
             raise
         finally:

@@ -7,7 +7,7 @@ import torch
 
 from hardy.data.batch import count_samples
 from hardy.errors import Failed
-from hardy.step.outputs import read_back
+from hardy.transfers import Readback
 
 Totals = dict[str, dict[str, Any]]
 """By name: `how` it is reduced, its `total` and `weight` or its `metric`'s path, and whether it is `forked`."""
@@ -29,7 +29,10 @@ class Logbook:
     """Takes the place of the trainer's result collection, after `self.log` has checked its arguments."""
 
     def __init__(self) -> None:
-        self.entries: list[_Entry] = []
+        self._entries: list[_Entry] = []
+        self._readbacks: list[Readback] = []
+        self._sent = 0
+        """How many of the entries have their values in those."""
         self.batch: Any = None
         self.loader: int | None = None
         """Set while one of several validation loaders is running."""
@@ -57,12 +60,23 @@ class Logbook:
             value = value._forward_cache if on_step else None
             value = None if value is None else _one_number(name, value).detach()
         weight = count_samples(self.batch) if batch_size is None else int(batch_size)
-        self.entries.append(_Entry(name, value, weight, how, on_step, on_epoch, metric))
+        self._entries.append(_Entry(name, value, weight, how, on_step, on_epoch, metric))
+
+    def clear(self) -> None:
+        self._entries, self._readbacks, self._sent = [], [], 0
+
+    def send_to_host(self) -> None:
+        self._readbacks.append(self._read_unsent())
+
+    def _read_unsent(self) -> Readback:
+        unsent, self._sent = self._entries[self._sent :], len(self._entries)
+        return Readback([entry.value for entry in unsent if entry.value is not None])
 
     def take(self) -> dict[str, Totals]:
-        """This rank's totals for the `step` and for the `epoch`. Waits for the device once."""
-        entries, self.entries = self.entries, []
-        numbers = iter(read_back([entry.value for entry in entries if entry.value is not None]))
+        """This rank's totals for the `step` and for the `epoch`. Waits for the device unless all was sent ahead."""
+        entries, last = self._entries, self._read_unsent().wait()
+        numbers = iter([number for readback in self._readbacks for number in readback.collect()] + last)
+        self.clear()
         step: Totals = {}
         epoch: Totals = {}
         for entry in entries:

@@ -9,6 +9,9 @@ from torch import nn
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
+from hardy import compat
+from hardy.transfers import Download
+
 States = dict[str, dict[str, Any]]
 """By the metric's path in the module: its `updates` and its `states`. A metric that is reset is absent."""
 
@@ -30,6 +33,8 @@ class MetricStates:
         self._module, self._rank, self._is_alone = module, rank, world_size == 1
         self.by_path: dict[str, Any] = {}
         self._pooled: set[str] = set()
+        self._sent: tuple[list[torch.Tensor], list[int], Download] | None = None
+        """The states that are on their way to the host, with their versions."""
 
     def find(self) -> None:
         modules = self._module.named_modules()
@@ -52,9 +57,33 @@ class MetricStates:
         """What to send to the other ranks, and what only this one can keep."""
         own = self.copy()
         sent = {path: own.pop(path) for path in list(own) if path in self._pooled}
-        for entry in () if self._is_alone else sent.values():
-            entry["states"] = {name: _as_json(state) for name, state in entry["states"].items()}
+        if not self._is_alone:
+            values = iter(self._states_on_host())
+            for entry in sent.values():
+                entry["states"] = {name: _as_json(next(values)) for name in entry["states"]}
         return sent, own
+
+    def send_to_host(self) -> None:
+        """Ahead of `split`, which then need not wait for the device."""
+        if not self._is_alone:
+            states = self._states_to_pool()
+            self._sent = states, list(map(compat.version_of, states)), Download(states)
+
+    def _states_to_pool(self) -> list[torch.Tensor]:
+        metrics = (metric for path, metric in self.by_path.items() if path in self._pooled)
+        return [
+            torch.as_tensor(state) for m in metrics if m.update_called for state in m.metric_state.values()
+        ]
+
+    def _states_on_host(self) -> list[torch.Tensor]:
+        states, sent, self._sent = self._states_to_pool(), self._sent, None
+        if (
+            sent
+            and list(map(id, sent[0])) == list(map(id, states))
+            and sent[1] == list(map(compat.version_of, states))
+        ):
+            return sent[2].collect()
+        return Download(states).wait()
 
     def pool(self, by_rank: list[States]) -> States:
         if self._is_alone:
@@ -88,7 +117,7 @@ class MetricStates:
             elif is_pooled and self._rank and metric._reductions[name] is dim_zero_sum:
                 state = torch.zeros_like(state, device=metric.device)
             else:
-                state = state.to(metric.device, copy=True)
+                state = state.to(metric.device, copy=True, non_blocking=metric.device.type == "cuda")
             setattr(metric, name, state)
 
 

@@ -3,6 +3,7 @@
 import inspect
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch
 from hardy.errors import Failed, UsageError
 from hardy.integrations.lightning_logs import Logbook
 from hardy.trainer import Trainer
+
+_TO_TENSOR = "_LightningModule__to_tensor"
 
 
 class Unsupported(UsageError, AttributeError):
@@ -46,10 +49,19 @@ def call_hook(module: Any, name: str, *args: Any) -> Any:
         kinds = [parameter.kind for parameter in inspect.signature(hook).parameters.values()]
         args = args[:1] if kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD] else args
     module._current_fx_name = name
+    vars(module)[_TO_TENSOR] = partial(_to_tensor, module)
     try:
         return hook(*args)
     finally:
         module._current_fx_name = None
+        vars(module).pop(_TO_TENSOR, None)
+
+
+def _to_tensor(module: Any, value: Any, name: str) -> Any:
+    """Lightning's own puts a logged float on the GPU, with a copy that waits for the device."""
+    if not isinstance(value, torch.Tensor):
+        value = torch.tensor(value, dtype=torch.promote_types(torch.get_default_dtype(), torch.float32))
+    return getattr(type(module), _TO_TENSOR)(module, value, name)
 
 
 class _Strategy:

@@ -38,9 +38,14 @@ class Tally:
 
     def reload(self) -> None:
         self.kept, self.done = self._trainer.state["lightning"], []
-        self._facts.logbook.entries.clear()
+        self._facts.logbook.clear()
         self.metrics.find()
         self.metrics.load(self.kept["metrics"], self._trainer.rank_state.get("torchmetrics", {}))
+
+    def send_to_host(self) -> None:
+        """Inside a step, whose own wait for the device then covers what `settle` will need."""
+        self._facts.logbook.send_to_host()
+        self.metrics.send_to_host()
 
     def settle(self) -> list[dict[str, Any]]:
         """Returns what each rank has logged."""

@@ -18,6 +18,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from hardy.errors import UsageError, exit_on_error
+from hardy.process.faulty_nodes import take_faulty_nodes
 from hardy.process.scheduler import Job, current_job
 from hardy.record.journal import Row, read_all
 from hardy.storage import open_folder
@@ -171,7 +172,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (OSError, ValueError) as error:
         _say(f"The run's status cannot be read, so the exit code decides: {error}")
         latest = Round()
-    history = history.after(latest)
+    history, avoided = history.after(latest), sorted(take_faulty_nodes().union(latest.failing_nodes))
     verdict = decide(arguments.code, latest, history.idle_rounds, arguments.max_idle)
     _say(verdict.reason)
     if verdict.exit_code != AGAIN:
@@ -183,11 +184,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         open_folder(history_file.parent).write(history_file.name, json.dumps(asdict(history)).encode())
     except OSError as error:
         raise UsageError(f"Not requeueing, because requeues cannot be counted: {error}") from None
-    if latest.failing_nodes:
+    if avoided:
         _say(
-            f"Ranks keep crashing on {', '.join(latest.failing_nodes)}. Avoiding that, if there is a choice."
+            f"Ranks keep crashing, or a GPU has failed, on {', '.join(avoided)}. Avoiding that, if there is a choice."
         )
-        print(",".join(latest.failing_nodes))
+        print(",".join(avoided))
     return AGAIN
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from hardy import seeds
@@ -58,7 +57,7 @@ def assemble(
         session.recorder.announce("notice", warning)
     around = Surroundings(
         settings.seed, settings.faults, world.peers, view.progress, session.activity, session.recorder,
-        recipe.classify_error, session.stops.pending,
+        recipe.classify_error, session.stops.pending, world.device,
     )  # fmt: skip
     precision = Precision(settings.precision, world.device, recipe.fabric)
     attributes = Attributes(recipe.namespace, settings.checkpoint.exclude)
@@ -125,9 +124,11 @@ def _adopt_model(model: Any, attributes: Attributes, precision: Precision, compi
             f"{some(lazy, 3)} has no shape yet. Call the model once on an example in configure_model()."
         )
     attributes.namespace["model"] = model
+    place_modules(
+        attributes, precision
+    )  # First: transformers picks its kernels by device when the mode changes.
     if not any(module.training for module in model.modules()):
         model.train()  # As `from_pretrained` leaves it. A mix of modes is taken to be on purpose.
-    place_modules(attributes, precision)
     if compiles:  # In place, so that the module stays the plain one.
         for part in model.children() if type(model).forward is nn.Module.forward else [model]:
             part.compile()
@@ -200,7 +201,7 @@ def _check_attributes(attributes: Attributes, exclude: tuple[str, ...]) -> None:
 def equalise_replicas(machine: Machine) -> None:
     """The seeds make the ranks' models equal already, unless their code draws from elsewhere."""
     parameters = [parameter.detach() for parameter in machine.attributes.parameters().values()]
-    tensors = [t for t in parameters + machine.tools.undo.buffers() if t.layout is torch.strided]
+    tensors = parameters + machine.tools.undo.buffers()
     peers = machine.tools.world.peers
     modules = machine.attributes.modules().items()
     sizes = peers.gather(

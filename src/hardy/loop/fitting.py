@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from hardy.checkpoint.catalog import Catalog, Name, locate
 from hardy.checkpoint.ownership import Ownership
-from hardy.checkpoint.saver import Office, Saver
+from hardy.checkpoint.saver import Office, Saver, ShowProgress
 from hardy.data.batch import Feed
 from hardy.errors import Failed, UsageError
 from hardy.faults.restarts import most_attempts_without_progress, without_progress
@@ -14,6 +14,7 @@ from hardy.loop.boundaries import Boundaries
 from hardy.loop.guard import Guard
 from hardy.loop.heartbeat import Repeater
 from hardy.loop.recipe import Recipe, View
+from hardy.loop.rescue import Rescue
 from hardy.loop.restoring import Restorer
 from hardy.loop.result import Result
 from hardy.loop.rollback import Rollback
@@ -39,7 +40,7 @@ def fit(recipe: Recipe, view: View, session: Session) -> Result:
     loaded = _restore(machine, session)
     boundaries, saver = Boundaries(machine, recipe), _open_saver(machine, machine.feed, owned, session)
     hosts = session.world.peers.gather("hosts", node_name())
-    loop = _build_loop(recipe, view, machine, machine.feed, boundaries, saver, session, hosts)
+    loop, rescue = _build_loop(recipe, view, machine, machine.feed, boundaries, saver, session, hosts)
     _record_start(loaded, hosts, view, session)
     if loaded and not session.briefing.is_foreign:
         saver.note_restored()
@@ -60,7 +61,7 @@ def fit(recipe: Recipe, view: View, session: Session) -> Result:
             )
             session.recorder.announce("notice", message)
         progress.ended = False
-        _begin(recipe, machine, boundaries, saver, loaded, session)
+        _begin(recipe, machine, boundaries, rescue, session)
         loop.run()
         _say(session, f"Finished at step {progress.step}." + _skips_told(session))
     best = progress.best_step, progress.best_value
@@ -165,7 +166,7 @@ def _build_loop(
     saver: Saver,
     session: Session,
     hosts: list[str],
-) -> Loop:
+) -> tuple[Loop, Rescue]:
     tools, rollback = machine.tools, Rollback(machine, saver, session)
     transactions = [
         Transaction(update, part, tools, machine.modules, recipe.hooks)
@@ -184,8 +185,12 @@ def _build_loop(
     def can_rescue() -> bool:
         return (session.world.size == 1 or not machine.state.has_own_part()) and not guard.is_on_probation()
 
+    def rescue(turn: int, show_progress: ShowProgress) -> bool:
+        stepper.read_late_logs()
+        return saver.rescue(tools.undo.before(), turn, show_progress)
+
     session.ending.can_rescue = can_rescue
-    return Loop(feed, stepper, boundaries, saver, rollback, guard, tools)
+    return Loop(feed, stepper, boundaries, saver, rollback, guard, tools), rescue
 
 
 def _record_start(loaded: str | None, hosts: list[str], view: View, session: Session) -> None:
@@ -226,12 +231,7 @@ def _record_start(loaded: str | None, hosts: list[str], view: View, session: Ses
 
 
 def _begin(
-    recipe: Recipe,
-    machine: Machine,
-    boundaries: Boundaries,
-    saver: Saver,
-    loaded: str | None,
-    session: Session,
+    recipe: Recipe, machine: Machine, boundaries: Boundaries, rescue: Rescue, session: Session
 ) -> None:
     ending, state = session.ending, machine.state
     if session.world.rank == 0:
@@ -248,7 +248,7 @@ def _begin(
     if session.world.size > 1 and any(session.world.peers.gather("own part", state.has_own_part())):
         message = "Each rank has state of its own, so none can save alone. A crash goes back to the last checkpoint."
         session.recorder.announce("notice", message)
-    ending.rescue = lambda: saver.rescue(machine.tools.undo.before())
+    ending.rescue = rescue
     if ending.heartbeat is not None:
         ending.heartbeat.show_progress()
 

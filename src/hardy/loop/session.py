@@ -11,7 +11,7 @@ import torch
 
 from hardy.checkpoint.ownership import Ownership, identity
 from hardy.config.loading import Config
-from hardy.errors import Crashed, Failed, HardyError, exit_on_error, pack
+from hardy.errors import ENDINGS, Crashed, Failed, HardyError, exit_on_error, pack
 from hardy.faults import verdicts
 from hardy.faults.crashes import ending_for, may_be_the_batch
 from hardy.loop.briefing import Briefing, take_over
@@ -24,6 +24,7 @@ from hardy.process.launcher import Launcher, command_line
 from hardy.process.links import PeerLost
 from hardy.process.peers import Halt
 from hardy.process.placement import Placement
+from hardy.process.scheduler import node_name
 from hardy.process.signals import StopRequests
 from hardy.process.watchdog import Alarm, Lookouts, Watchdog
 from hardy.process.world import World
@@ -34,6 +35,7 @@ from hardy.record.liveness import is_alive, this_process
 from hardy.record.recorder import Recorder
 from hardy.record.status_writer import StatusWriter
 from hardy.storage import Folder
+from hardy.transfers import raise_if_broken
 
 T = TypeVar("T")
 
@@ -118,16 +120,39 @@ class Session:
             return False
 
         lookouts = Lookouts(self.ending.exit_by_alarm, self.launcher.show_life, lost_node, is_stopped)
-        links, limits = self.world.links["watch"].links, self.settings.faults
-        watchdog = Watchdog(self.world.rank, links, self.activity, limits, lookouts, self.stops)
+        watchdog = Watchdog(self.world, self.activity, self.settings.faults, lookouts, self.stops)
         watchdog.start()
         return watchdog
 
     def _crash(self, error: Exception, watchdog: Watchdog) -> NoReturn:
         if isinstance(error, PeerLost) or verdicts.is_lost_peer(error):
             watchdog.alarmed.wait(2)  # It knows which rank went first, and why.
-        who = f"Rank {self.world.rank}" if self.world.size > 1 else "The trainer"
-        attempts, progress = self.briefing.attempts, self.progress
+        error = self._deepest_cause(error)
+        alarm, is_broken = self._alarm_for(error), verdicts.is_broken_device(error)
+        if not watchdog.sound(alarm):
+            threading.Event().wait()  # The watchdog is ending the process.
+        if self.world.size > 1 or is_broken:
+            self.ending.exit_by_alarm(alarm, may_rescue=not is_broken)
+        self.state = ENDINGS[alarm.ending].state
+        self.cleanup.close()
+        raise SystemExit(self.ending.by_alarm(alarm).exit_code) from error
+
+    def _deepest_cause(self, error: Exception) -> Exception:
+        """A library that finds the GPU broken raises an error of its own, such as cuDNN's INTERNAL_ERROR."""
+        try:
+            if self.world.gpu.is_open and not verdicts.is_faulty_gpu(error):
+                raise_if_broken(self.world.device)
+        except RuntimeError as found:
+            if verdicts.is_faulty_gpu(found) or not verdicts.is_broken_device(error):
+                return found
+        return error
+
+    def _alarm_for(self, error: Exception) -> Alarm:
+        rank, attempts, progress = self.world.rank, self.briefing.attempts, self.progress
+        is_faulty = verdicts.is_faulty_gpu(error)
+        who = f"Rank {rank}" if self.world.size > 1 else "The trainer"
+        if verdicts.is_broken_device(error):
+            who = f"Rank {rank} on {node_name()}"
         ending = ending_for(
             error,
             f"{who}, in phase '{self.activity.phase}' at step {progress.step},",
@@ -135,16 +160,15 @@ class Session:
             has_trained=self.activity.phase != "start" and progress.updates > 1,
             last=attempts[-1] if attempts else None,
         )
-        is_broken = verdicts.is_broken_device(error)
         culprit = error.rank if isinstance(error, PeerLost) else None
-        alarm = Alarm("error", str(ending), culprit, pack(ending)[0], blameless=not may_be_the_batch(error))
-        if not watchdog.sound(alarm):
-            threading.Event().wait()  # The watchdog is ending the process.
-        if self.world.size > 1 or is_broken:
-            self.ending.exit_by_alarm(alarm, may_rescue=not is_broken)
-        self.state = ending.state
-        self.cleanup.close()
-        raise SystemExit(self.ending.by_alarm(alarm).exit_code) from error
+        return Alarm(
+            "error",
+            str(ending),
+            culprit=rank if is_faulty or verdicts.is_gpu_segfault(error) else culprit,
+            ending=pack(ending)[0],
+            blameless=not may_be_the_batch(error),
+            faulty_host=node_name() if is_faulty else None,
+        )
 
     def own_run(self) -> Ownership:
         """Take the run folder over, and start the record."""

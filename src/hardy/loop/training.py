@@ -131,6 +131,7 @@ class Loop:
 
     def _save(self, why: str) -> None:
         self._boundaries.unsaved.after_steps()
+        self._stepper.read_late_logs()  # A resumed run does not redo this step.
         self._saver.save(why)
         self._reunite()
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from hardy.errors import UsageError
+from hardy.process.faulty_nodes import give_up_node
 
 _INTERACTIVE_STEP = 0xFFFFFFF0  # SLURM numbers its batch, extern and interactive steps from here.
 
@@ -83,17 +84,24 @@ def first_host(node_list: str) -> str:
 def choose_device(accelerator: str, place: Placement, gpus: int) -> torch.device:
     if accelerator == "cpu" or (accelerator == "auto" and gpus == 0):
         return torch.device("cpu")
-    if gpus == 1 and place.launcher == "srun":
-        return torch.device("cuda", 0)  # --gpus-per-task shows each task only its own.
+    if gpus == 1:
+        return torch.device("cuda", 0)  # Each rank may see only its own. If not, check_devices says so.
     needed = max(place.local_size, place.local_rank + 1)
     if gpus < needed:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        problem = f"{needed} process(es) on {socket.gethostname()} need a GPU each, but torch sees {gpus}"
+        problem += f" (CUDA_VISIBLE_DEVICES={visible})" if visible is not None else ""
+        if _has_started_before():
+            raise give_up_node(f"{problem}. There were enough before the restart, so a GPU has failed.")
         raise UsageError(
-            f"{needed} process(es) on {socket.gethostname()} need a GPU each, but torch sees {gpus}"
-            + (f" (CUDA_VISIBLE_DEVICES={visible})" if visible is not None else "")
-            + ". Ask for more GPUs, lower --nproc-per-node, or set trainer.accelerator=cpu."
+            f"{problem}. Ask for more GPUs, lower --nproc-per-node, or set trainer.accelerator=cpu."
         )
     return torch.device("cuda", place.local_rank)
+
+
+def _has_started_before() -> bool:
+    """`hardy run` never restarts after wrong usage, as torchrun does."""
+    return "HARDY_REPORT_DIR" in os.environ and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
 
 
 def check_devices(devices: list[str]) -> None:
@@ -106,4 +114,7 @@ def check_devices(devices: list[str]) -> None:
                 "CUDA_VISIBLE_DEVICES, or set trainer.accelerator=cpu."
             )
         if device != "cpu" and (first := devices.index(device)) != rank:
-            raise UsageError(f"Ranks {first} and {rank} share one GPU. Ask for one GPU for each task.")
+            raise UsageError(
+                f"Ranks {first} and {rank} share one GPU. Ask for a GPU for each rank, lower --nproc-per-node, "
+                "or set trainer.accelerator=cpu."
+            )

@@ -19,7 +19,10 @@ from hardy.config.settings import FaultSettings
 from hardy.errors import pack, unpack
 from hardy.process.activity import Activity
 from hardy.process.links import Link, PeerLost
+from hardy.process.scheduler import node_name
 from hardy.process.signals import StopRequests
+from hardy.process.stalls import GpuReport, explain_stall
+from hardy.process.world import World
 from hardy.text import span
 
 
@@ -32,6 +35,8 @@ class Alarm:
     ending: str = "Crashed"
     blameless: bool = False
     """Whether the batch in flight is known not to be the cause."""
+    faulty_host: str | None = None
+    """The culprit's node, if its GPU has failed."""
 
 
 @dataclass(frozen=True)
@@ -58,20 +63,24 @@ _PACES = {"reduce": Pace.WAITING, "data": Pace.PREPARING} | dict.fromkeys(
 )
 _SLOW_PHASES = ("start", "validation", "hook", "save")
 _PREPARERS = (*compat.COMPILER_FILES, "importlib._bootstrap>")
+_TICKS_FOR_REPORTS = (
+    20  # There and back through the deepest tree, and the wait for a GPU that does not answer.
+)
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py")
 
 
 class Watchdog:
     def __init__(
         self,
-        rank: int,
-        links: list[Link],
+        world: World,
         activity: Activity,
         limits: FaultSettings,
         lookouts: Lookouts,
         stops: StopRequests,
     ) -> None:
-        self._rank, self._links, self._activity, self._limits = rank, list(links), activity, limits
+        self._links = links = list(world.links["watch"].links)
+        self._rank, self._size, self._gpu = world.rank, world.size, world.gpu
+        self._activity, self._limits = activity, limits
         self._lookouts, self._stops = lookouts, stops
         self._tick = min(1.0, limits.step_timeout / 8, limits.sample_timeout / 8)
         self._watched_thread = threading.get_ident()
@@ -79,6 +88,11 @@ class Watchdog:
         self._silence = dict.fromkeys(links, 0.0)
         self._allowed_silence = dict.fromkeys(links, limits.stall_timeout)
         self._moves, self._stalled, self._limit = -1, 0.0, 0.0
+        self._gpu_reports: dict[int, GpuReport] = {}
+        """Empty until a rank's deadline has passed. Then each adds its own, and the heartbeats spread them."""
+        self._overdue: tuple[Alarm, float] | None = None
+        """This rank's alarm and deadline, held back while the reports come in."""
+        self._ticks_overdue = 0
         self._sending, self._beating = threading.Lock(), threading.Lock()
         self._wake, self._woken = socket.socketpair()
         self._thread = threading.Thread(target=self._watch, name="hardy-watchdog", daemon=True)
@@ -152,6 +166,7 @@ class Watchdog:
                 del self._silence[link], self._paces[link]
                 break
             self._paces[link], self._allowed_silence[link] = Pace(message["pace"]), message["silence"]
+            self._gpu_reports |= {report["rank"]: GpuReport(**report) for report in message["gpus"]}
             if message["stop"]:
                 self._stops.request(unpack(message["stop"]))
         return None
@@ -161,8 +176,10 @@ class Watchdog:
         moved, self._moves = activity.moves != self._moves, activity.moves
         pace, limit = self._own_pace(stalled=not moved)
         self._stops.look_for_signals()
+        if (self._overdue or self._gpu_reports) and self._rank not in self._gpu_reports:
+            self._gpu_reports[self._rank] = self._gpu.report(activity.phase, patience=4 * self._tick)
         self._beat(pace, limit)
-        if alarm := self._lookouts.lost_node():
+        if alarm := self._lookouts.lost_node() or (None if moved else self._network_failure()):
             return alarm
         for link in self._silence:
             self._silence[link] += elapsed
@@ -171,6 +188,8 @@ class Watchdog:
                 return Alarm(
                     "silent", f"Rank {link.rank} has gone silent: it is stopped or frozen.", link.rank
                 )
+        if self._overdue:
+            return self._explained(*self._overdue)
         others = max(self._paces.values(), default=Pace.WAITING)
         failure = activity.failure if pace == Pace.WAITING else None
         was_patient, self._limit = self._limit > limit, limit  # As when a compilation has just ended.
@@ -181,7 +200,33 @@ class Watchdog:
         if failure and self._stalled > failure[1]:
             reason = f"Rank {self._rank} raised an error in a step that has collectives of its own."
             return Alarm("stuck", f"{reason}\n{failure[0]}")
-        return self._hang(activity.phase, limit) if self._stalled > limit else None
+        if self._stalled <= limit:
+            return None
+        if not self._gpu.is_open:
+            return self._hang(activity.phase, limit)
+        self._overdue = self._hang(activity.phase, limit), limit
+        return None
+
+    def _explained(self, alarm: Alarm, limit: float) -> Alarm | None:
+        """On GPUs, the rank whose deadline has passed may only be waiting for another."""
+        self._ticks_overdue += 1
+        if len(self._gpu_reports) < self._size:
+            return alarm if self._ticks_overdue > _TICKS_FOR_REPORTS else None
+        stall = explain_stall(list(self._gpu_reports.values()), span(limit))
+        if stall is None or (stall.culprit == self._rank and not stall.faulty_host):
+            return alarm
+        blameless = not stall.may_be_the_batch
+        return Alarm("hang", stall.reason, stall.culprit, blameless=blameless, faulty_host=stall.faulty_host)
+
+    def _network_failure(self) -> Alarm | None:
+        """NCCL raises nothing in the training thread, whose stream just stops."""
+        if (error := self._gpu.network_error()) is None:
+            return None
+        reason = (
+            f"NCCL has reported {error} on rank {self._rank} on {node_name()}: the network between the GPUs "
+            "has failed.\n  torch has logged the details, and NCCL_DEBUG=WARN gives more."
+        )
+        return Alarm("error", reason, blameless=True)
 
     def _beat(self, pace: Pace, limit: float) -> None:
         """Slow work may hold the GIL, and so silence the heartbeats. It is announced before it begins."""
@@ -191,7 +236,11 @@ class Watchdog:
             max(limits.step_timeout, min(limit, limits.stall_timeout)) if is_slow else limits.step_timeout
         )
         # A rank that waits for data holds no vote, so a request to stop reaches it this way.
-        news = {"silence": silence, "stop": (ending := self._stops.pending()) and pack(ending)}
+        news: dict[str, object] = {
+            "silence": silence,
+            "stop": (ending := self._stops.pending()) and pack(ending),
+        }
+        news["gpus"] = [vars(report) for report in self._gpu_reports.copy().values()]
         if activity.failure and pace == Pace.WAITING:
             pace = Pace.SLOW  # The others may be stuck because of it. This rank will say so, and not they.
         with self._beating:

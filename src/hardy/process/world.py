@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from hardy import compat
 from hardy.errors import Crashed, HardyError
+from hardy.process.gpu import GpuMonitor
 from hardy.process.links import CHANNELS, Neighbours, connect
 from hardy.process.peers import Peers
 from hardy.process.placement import Placement, check_devices
@@ -30,6 +31,7 @@ class World:
         self.links = {channel: Neighbours() for channel in CHANNELS}
         self.peers = self.save_peers = Peers()
         self.gradient_group: dist.ProcessGroup | None = None
+        self.gpu = GpuMonitor(place.rank, device)
         self._store: dist.Store | None = None
         self._made_default_group = False
 
@@ -72,7 +74,9 @@ class World:
         backend, name = "gloo", "cpu"
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-            backend, name = "cpu:gloo,cuda:nccl", str(torch.cuda.get_device_properties(self.device).uuid)
+            # To NCCL, ranks with different host ids are on different machines, and may share a card.
+            name = f"{torch.cuda.get_device_properties(self.device).uuid} {os.environ.get('NCCL_HOSTID', '')}"
+            backend = "cpu:gloo,cuda:nccl"
             compat.configure_nccl()
         devices = self.peers.gather("devices", name)
         self.peers.agree("devices", lambda: check_devices(devices))
@@ -88,8 +92,10 @@ class World:
             self._made_default_group = True
         if self.size > 1:
             self.gradient_group = dist.new_group(backend=backend, timeout=_NEVER)
+        self.gpu.open([group for group in (dist.group.WORLD, self.gradient_group) if group and self.size > 1])
 
     def close(self) -> None:
+        self.gpu.close()
         if self.gradient_group is not None:
             dist.destroy_process_group(self.gradient_group)
             self.gradient_group = None  # Its sockets and threads last as long as any reference.

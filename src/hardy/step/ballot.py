@@ -11,7 +11,7 @@ from hardy.faults.verdicts import Classifier, Problem
 from hardy.process.activity import Activity
 from hardy.process.peers import Peers
 
-_BY_SEVERITY = ("bad gradient", "bad loss", "out of memory", "retry", "skip", "halt")
+_BY_SEVERITY = ("bad gradient", "no weight", "bad loss", "out of memory", "retry", "skip", "halt")
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class Ballot:
     unused: list[int] = field(default_factory=list)
     """Parameters that no rank has used."""
     drops: list[Any] = field(default_factory=list)
+    buffers_resized: bool = False
     stop: list[str] | None = None
     attend_to_saves: bool = False
 
@@ -80,6 +81,7 @@ class Ballot:
             sums=sums,
             unused=sorted(set(self.unused).intersection(other.unused)),
             drops=self.drops + other.drops,
+            buffers_resized=self.buffers_resized or other.buffers_resized,
             stop=self.stop or other.stop,
             attend_to_saves=self.attend_to_saves or other.attend_to_saves,
         )

@@ -17,9 +17,10 @@ from hardy.data.batch import Batch, Feed, MicroBatch
 from hardy.errors import Failed, HardyError, unpack
 from hardy.process.peers import Halt
 from hardy.step.ballot import Ballot
-from hardy.step.outputs import read_back, read_output
+from hardy.step.outputs import read_output
 from hardy.step.skips import Skips
 from hardy.step.transaction import Tools
+from hardy.transfers import Readback
 
 Terms = defaultdict[str, list[tuple[float, float]]]
 
@@ -152,9 +153,9 @@ class Evaluator:
         seeds.seed_all(seeds.derive(tools.settings.seed, name, "step", place), tools.world.device)
         with tools.precision.forward_context():
             output = read_output(self._step(tools.precision.prepare(micro.data)), tools.log.take(), name)
-        weight, *values = read_back(
+        weight, *values = Readback(
             [micro.size if output.weight is None else output.weight, *output.values.values()]
-        )
+        ).wait()
         if weight and micro.size:
             for metric, value in zip(output.values, values, strict=True):
                 terms[metric].append((value * weight, weight))

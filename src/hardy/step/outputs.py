@@ -1,6 +1,6 @@
 """What a step returns and logs, kept on its device until one packed readback."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from hardy.errors import Failed
-
-Number = torch.Tensor | float
+from hardy.transfers import Number, Readback
 
 
 @dataclass(slots=True)
@@ -19,6 +18,20 @@ class Output:
     values: dict[str, Number]
     """The scalars, by their full names."""
     everything: dict[str, Any]
+
+    def copy_tensors(self, everything: bool) -> None:
+        """Before another micro-batch runs. A CUDA graph writes each one's outputs to the same memory."""
+        self.weight, self.values = cloned((self.weight, self.values))
+        self.everything = cloned(self.everything) if everything else {}
+
+
+def cloned(value: Any) -> Any:
+    """With copies of the tensors in it. Other objects stay themselves."""
+    if type(value) is dict:
+        return {key: cloned(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(cloned, value))
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
 def as_number(value: Any) -> Number | None:
@@ -75,14 +88,5 @@ def full_name(name: str, prefix: str) -> str:
     return name if is_whole else f"{prefix}/{name.removeprefix('val/')}"
 
 
-def read_back(numbers: Sequence[Number]) -> list[float]:
-    """Waits for the device once."""
-    remote = [n for n in numbers if isinstance(n, torch.Tensor) and not n.is_cpu]
-    if not remote:
-        return [float(number) for number in numbers]
-    fetched = iter(torch.stack([number.reshape(()).double() for number in remote]).tolist())
-    return [next(fetched) if isinstance(n, torch.Tensor) and not n.is_cpu else float(n) for n in numbers]
-
-
 def read_values(values: Mapping[str, Number]) -> dict[str, float]:
-    return dict(zip(values, read_back(list(values.values())), strict=True))
+    return dict(zip(values, Readback(list(values.values())).wait(), strict=True))

@@ -1,10 +1,12 @@
-"""Devices and number formats, through Fabric."""
+"""Number formats, through Fabric, and putting modules and batches on the device."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
+
+from hardy.transfers import Uploader
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -13,8 +15,8 @@ if TYPE_CHECKING:
 class Precision:
     def __init__(self, name: str, device: torch.device, fabric: Callable[[], "Fabric"]) -> None:
         self._device = device
-        self._fabric = None if name == "32-true" and device.type == "cpu" else fabric()
-        self._plugin = None if self._fabric is None else self._fabric.strategy.precision
+        self._plugin = None if name == "32-true" else fabric().strategy.precision
+        self.uploader = Uploader(device)
         # Under autocast the inputs are left alone: cast to bf16, 1001 would arrive as 1000.
         self._casts_inputs = name.endswith("-true") and name != "32-true"
         self._scaler: torch.amp.GradScaler | None = getattr(self._plugin, "scaler", None)
@@ -25,10 +27,10 @@ class Precision:
         module.to(self._device)
 
     def prepare(self, batch: Any) -> Any:
-        if self._fabric is None:
-            return batch
-        batch = self._fabric.to_device(batch)
-        return self._fabric.strategy.precision.convert_input(batch) if self._casts_inputs else batch
+        if self._plugin is None:
+            return batch if self._device.type == "cpu" else self.uploader.move(batch)
+        batch = self.uploader.move(batch)
+        return self._plugin.convert_input(batch) if self._casts_inputs else batch
 
     def forward_context(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._plugin is None else self._plugin.forward_context()

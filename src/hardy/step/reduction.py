@@ -9,6 +9,8 @@ from torch import nn
 
 from hardy import compat
 from hardy.process.activity import Activity
+from hardy.process.gpu import GpuMonitor
+from hardy.process.stalls import Stage
 
 
 class _Caller(nn.Module):
@@ -33,9 +35,11 @@ class Reduction:
         modules: Iterable[nn.Module],
         group: dist.ProcessGroup,
         activity: Activity,
+        gpu: GpuMonitor,
         look_ahead: bool,
     ) -> None:
         self._parameters, self._look_ahead = parameters, look_ahead
+        self._activity, self._gpu = activity, gpu
         wanted = {id(parameter) for parameter in parameters}
         embeddings = (m for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse)
         sparse = {id(module.weight): module for module in embeddings if id(module.weight) in wanted}
@@ -45,10 +49,13 @@ class Reduction:
         self._before: list[tuple[torch.Tensor | None, int]] | None = None
         self._unused: set[int] = set()
         self._fix_bucket_order()
-        # The first layer's gradient comes last. From then on this rank only waits for the others.
-        self._hook = parameters[0].register_post_accumulate_grad_hook(
-            lambda _: activity.enter("reduce") if self._before and activity.phase == "backward" else None
-        )
+        self._hook = parameters[0].register_post_accumulate_grad_hook(self._after_first_layer)
+
+    def _after_first_layer(self, _: torch.Tensor) -> None:
+        """Its gradient comes last. From then on this rank only waits for the others."""
+        if self._before and self._activity.phase == "backward":
+            self._gpu.mark(Stage.FIRST_LAYER_DONE)
+            self._activity.enter("reduce")
 
     def close(self) -> None:
         self._hook.remove()
@@ -76,7 +83,10 @@ class Reduction:
         return result
 
     def before_backward(self, loss: torch.Tensor) -> None:
-        if self._look_ahead and self._before is not None:
+        if self._before is None:
+            return
+        self._gpu.mark_backward(loss)
+        if self._look_ahead:
             reached = _leaves(loss)
             self._add_zeros(
                 [i for i, parameter in enumerate(self._parameters) if id(parameter) not in reached]
@@ -84,6 +94,7 @@ class Reduction:
 
     def finish(self) -> set[int]:
         """Give zeros for whatever has not arrived. Returns the parameters that this rank did not use."""
+        self._gpu.mark(Stage.BACKWARD_DONE)  # If there was no backward, or it raised.
         if self._before is None:
             self.forward(lambda: None, reduce=True)
         pairs = enumerate(zip(self._parameters, self._before or (), strict=True))
@@ -122,6 +133,6 @@ def _leaves(loss: torch.Tensor) -> set[int]:
 
 
 def share_from_first_rank(tensors: list[torch.Tensor], group: dist.ProcessGroup | None) -> None:
-    if group is not None and tensors:
+    if group is not None and (dense := [tensor for tensor in tensors if tensor.layout is torch.strided]):
         with torch.no_grad():
-            compat.broadcast_coalesced(group, tensors, source=0)
+            compat.broadcast_coalesced(group, dense, source=0)

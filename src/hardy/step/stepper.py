@@ -11,11 +11,11 @@ from hardy.errors import Failed, HardyError, unpack
 from hardy.faults.spikes import track_loss
 from hardy.process.peers import Halt
 from hardy.step.ballot import Ballot, Objection
-from hardy.step.outputs import Number, read_values
 from hardy.step.schedule import Schedule
 from hardy.step.skips import Skips
 from hardy.step.transaction import Tools, Transaction, Trial
 from hardy.step.undo import clone
+from hardy.transfers import Readback, copy_for_upload
 
 _OWN_METRICS = ("train/loss", "train/grad_norm", "lr")
 _MOST_PIECES = 64
@@ -44,7 +44,8 @@ class Stepper:
         self._loaded: Loaded | None = None
         self._new_bad_samples: set[str] = set()
         self._values: dict[str, float] = {}
-        self._late: tuple[int, dict[str, Number]] | None = None
+        self._late: tuple[int, list[str], Readback] | None = None
+        """What `on_after_update` logged on the GPU: the step, the names and the values."""
 
     def close(self) -> None:
         for transaction in self._transactions:
@@ -71,7 +72,7 @@ class Stepper:
             return self._skip(batch, self._tools.vote(Ballot()))
         pieces, limits = 1, self._around.limits
         for tries in count(1):
-            trial = transaction.attempt(lambda: self._load(batch, pieces), batch.samples)  # noqa: B023
+            trial = transaction.attempt(lambda: self._load(batch, pieces), batch.samples, batch.peek_next)  # noqa: B023
             self.read_late_logs()
             if (objection := trial.ballot.objection or self._object_to_drops(batch, trial, skips)) is None:
                 return self._commit(batch, transaction, trial, skips, is_split=pieces > 1)
@@ -102,7 +103,8 @@ class Stepper:
         if len(self._transactions) == 1:
             return batch.load(pieces)
         self._loaded = self._loaded or batch.load(pieces)
-        fresh = [micro._replace(data=clone(micro.data)) for micro in self._loaded.micro_batches]
+        copy = copy_for_upload if self._around.device.type == "cuda" else clone
+        fresh = [micro._replace(data=copy(micro.data)) for micro in self._loaded.micro_batches]
         return Loaded(fresh, self._loaded.drops if self._progress.part == 0 else [])
 
     def _object_to_drops(self, batch: Batch, trial: Trial, skips: Skips) -> Objection | None:
@@ -121,7 +123,8 @@ class Stepper:
         self, batch: Batch, transaction: Transaction, trial: Trial, skips: Skips, is_split: bool
     ) -> Ballot:
         tools, progress, ballot = self._tools, self._progress, trial.ballot
-        transaction.share_buffers()
+        if ballot.buffers_resized:
+            transaction.share_resized_buffers()
         self._around.activity.enter("update")
         with tools.gate:
             tools.undo.discard()
@@ -160,17 +163,20 @@ class Stepper:
             self._hooks.after_update()
             self._hooks.show_outputs([])
             if logged := self._tools.log.take():
-                self._late = progress.step + 1, logged
+                self._late = progress.step + 1, list(logged), Readback(list(logged.values()))
 
     def _note(self, values: dict[str, float]) -> None:
         self._values |= values
         self._progress.metrics.update(values)
 
     def read_late_logs(self) -> None:
-        """What `on_after_update` logged is read once the device has been waited for anyway."""
+        """What `on_after_update` logged on the GPU is read once the device has been waited for anyway."""
         if self._late is not None:
-            (step, logged), self._late = self._late, None
-            self._around.recorder.measure(step, read_values(logged))
+            self._around.recorder.measure(self._late[0], self._take_late_logs())
+
+    def _take_late_logs(self) -> dict[str, float]:
+        late, self._late = self._late, None
+        return dict(zip(late[1], late[2].collect(), strict=True)) if late else {}
 
     def _advance(self, batch: Batch) -> None:
         progress = self._progress
@@ -180,10 +186,7 @@ class Stepper:
             progress.step += 1
             progress.cursor += self._feed.advance
             self._feed.position = batch.position
-            if self._late is not None and self._tools.world.device.type == "cpu":
-                late, self._late = read_values(self._late[1]), None
-            else:
-                late = {}
+            late = self._take_late_logs() if self._late and not self._late[2].is_remote else {}
             if self._values:
                 self._around.recorder.measure(progress.step, self._values | late)
             self._schedule.tick("step", progress.metrics)

@@ -1,6 +1,7 @@
 """Putting back what a failed step has changed besides gradients."""
 
 import copy
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -35,6 +36,8 @@ class Undo:
         self._before: Before | None = None
         self._originals: list[torch.Tensor | None] = []
         self._copies: list[torch.Tensor] = []
+        self._groups: list[list[int]] = []
+        """Places in `_copies`, by type and device. Only such a group is copied by one kernel."""
         self.refresh()
 
     def refresh(self) -> None:
@@ -56,8 +59,7 @@ class Undo:
         ]
 
     def take(self) -> None:
-        self._gate.hold()
-        try:
+        with self._gate.held():
             before = Before()
             for name in PLAIN:
                 held = self._attributes.namespace[name]
@@ -72,32 +74,44 @@ class Undo:
             for optimizer in self._optimizers:
                 for group in optimizer.param_groups:
                     before.groups[id(group)] = group.copy()
-            if self._slots:
+            if self._slots or self._copies:
                 self._copy_buffers()
             self._before = before
-        finally:
-            self._gate.release()
 
     @torch.no_grad()
     def _copy_buffers(self) -> None:
         self._originals = [compat.buffers_of(module)[name] for _, module, name in self._slots]
         live = [buffer for buffer in self._originals if buffer is not None]
-        fits = len(live) == len(self._copies) and all(
-            a.shape == b.shape and a.dtype is b.dtype and not a.is_sparse
-            for a, b in zip(live, self._copies, strict=True)
-        )
-        if not fits:
+        if not self.fits(live) or any(buffer.is_sparse for buffer in live):
             self._copies = [buffer.detach().clone() for buffer in live]
-        elif live:
-            compat.foreach_copy_(self._copies, live)
+            groups = defaultdict(list)
+            for place, buffer in enumerate(live):
+                groups[buffer.dtype, buffer.device].append(place)
+            self._groups = list(groups.values())
+            return
+        for group in self._groups:
+            compat.foreach_copy_([self._copies[place] for place in group], [live[place] for place in group])
+
+    def fits(self, buffers: list[torch.Tensor]) -> bool:
+        """Whether these have the shapes and types that the buffers had at the last `take`."""
+        return len(buffers) == len(self._copies) and all(
+            a.shape == b.shape and a.dtype is b.dtype for a, b in zip(buffers, self._copies, strict=True)
+        )
+
+    def earlier_buffers(self) -> list[torch.Tensor]:
+        """New copies of the buffers as they were at the last `take`."""
+        return [buffer.clone() for buffer in self._copies]
 
     def discard(self) -> None:
         self._before = None
 
-    @torch.no_grad()
     def restore(self) -> None:
-        if (before := self._before) is None:
-            return
+        if self._before is not None:
+            with self._gate.held():  # Or a rescue could read buffers whose restoring is only queued.
+                self._put_back(self._before)
+
+    @torch.no_grad()
+    def _put_back(self, before: Before) -> None:
         for name, value in clone(before.values).items():
             if name in PLAIN:
                 self._attributes.refill(name, value, before.second_names[name])

@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, TypeVar
 
-import torch
 from torch.utils.data import DataLoader
 
 from hardy.checkpoint import manifest
@@ -28,6 +27,7 @@ from hardy.record.recorder import Recorder
 from hardy.storage import Folder
 from hardy.text import some
 from hardy.trainer import Trainer
+from hardy.transfers import use_device
 
 T = TypeVar("T")
 
@@ -67,8 +67,7 @@ class Stage:
         session.settings = replace(session.settings, sharded_by_rank=is_sharded, faults=limits)
         session.world.peers = _Alone(self.rank, target.ranks)
         session.recorder = _Quiet(self.rank, self.progress)
-        if trainer.device.type == "cuda":
-            torch.cuda.set_device(trainer.device)
+        use_device(trainer.device)
         self._sources: dict[str, Source] = {}
         watched = replace(
             self.recipe,

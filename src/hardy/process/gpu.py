@@ -1,0 +1,72 @@
+"""This rank's GPU, as the watchdog needs to know it. On a CPU nothing here does anything."""
+
+import threading
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from hardy import compat
+from hardy.process.scheduler import node_name
+from hardy.process.stalls import GpuReport, Stage
+from hardy.transfers import use_device
+
+
+class GpuMonitor:
+    """The training thread marks a step's stages with events. They are queried only after a deadline has passed."""
+
+    def __init__(self, rank: int, device: torch.device) -> None:
+        self._rank, self._device = rank, device
+        self._stream: torch.cuda.Stream | None = None
+        self._groups: list[dist.ProcessGroup] = []
+        self._marks: dict[Stage, torch.cuda.Event] = {}
+
+    def open(self, groups: list[dist.ProcessGroup]) -> None:
+        """In the training thread. `groups` are the user's and hardy's, or none for a single rank."""
+        if self._device.type == "cuda":
+            self._stream, self._groups = torch.cuda.current_stream(self._device), groups
+
+    def close(self) -> None:
+        self._stream, self._groups, self._marks = None, [], {}
+
+    @property
+    def is_open(self) -> bool:
+        return self._stream is not None
+
+    def mark(self, stage: Stage) -> None:
+        """The work of this stage has been launched."""
+        if self._stream is not None and stage not in self._marks:
+            self._marks[stage] = self._stream.record_event()
+
+    def mark_backward(self, loss: torch.Tensor) -> None:
+        """Before a step's last backward, whose end comes before DDP waits for the reduction."""
+        if self._stream is not None and loss.requires_grad:
+            self.mark(Stage.FORWARD_DONE)
+            loss.register_hook(lambda _: compat.after_backward(lambda: self.mark(Stage.BACKWARD_DONE)))
+
+    def clear_marks(self) -> None:
+        """After the host has waited for the step."""
+        self._marks = {}
+
+    def network_error(self) -> str | None:
+        """Makes no CUDA call, so it cannot block."""
+        return next(filter(None, (compat.nccl_error(group, self._device) for group in self._groups)), None)
+
+    def report(self, phase: str, patience: float) -> GpuReport:
+        """A GPU that does not answer in time, or answers with an error, is taken to have done nothing."""
+        launched = [compat.collectives_launched(group, self._device) for group in self._groups] or [0, 0]
+        reports = [GpuReport(self._rank, node_name(), phase, self.is_open, Stage.STARTED, *launched)]
+
+        def ask(stream: torch.cuda.Stream) -> None:
+            with suppress(RuntimeError):
+                use_device(self._device)
+                done = [stage for stage, event in self._marks.copy().items() if event.query()]
+                stage = max(done, default=Stage.STARTED)
+                reports.append(replace(reports[0], is_busy=not stream.query(), stage=stage))
+
+        if self._stream is not None:
+            thread = threading.Thread(target=ask, args=(self._stream,), name="hardy-gpu", daemon=True)
+            thread.start()
+            thread.join(patience)
+        return reports[-1]

@@ -1,0 +1,137 @@
+"""Copies between the host and the GPU that do not make the host wait.
+
+All of them use pinned memory. A thread that waits in a copy to pageable memory can block the CUDA calls of
+every other thread, and so the rescue of a rank whose stream is stuck.
+"""
+
+import copy
+import inspect
+from abc import ABC
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import is_dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+
+Number = torch.Tensor | float
+
+
+def use_device(device: torch.device) -> None:
+    """Call this in every thread that touches the GPU. A new thread is on device 0, and would open a context there."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def raise_if_broken(device: torch.device) -> None:
+    """After an ECC error or an assert, every CUDA call raises it. This one does not wait."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).query()
+
+
+class Download:
+    """Tensors on their way to the host. Those that are there already are not copied."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._tensors = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
+        devices = {tensor.device for tensor in tensors if tensor.is_cuda}
+        self._events = [torch.cuda.current_stream(device).record_event() for device in devices]
+
+    def wait(self) -> list[torch.Tensor]:
+        for event in self._events:
+            event.synchronize()
+        return self._tensors
+
+    def collect(self) -> list[torch.Tensor]:
+        """For a download that a later wait has probably covered."""
+        return self._tensors if all(event.query() for event in self._events) else self.wait()
+
+
+class Readback:
+    """Numbers on their way to the host, in one transfer."""
+
+    def __init__(self, numbers: Sequence[Number]) -> None:
+        remote = [n for n in numbers if isinstance(n, torch.Tensor) and not n.is_cpu]
+        self._local = [None if isinstance(n, torch.Tensor) and not n.is_cpu else float(n) for n in numbers]
+        self.is_remote = bool(remote)
+        self._download = Download([torch.stack([n.reshape(()).double() for n in remote])]) if remote else None
+
+    def wait(self) -> list[float]:
+        return self._merged(self._download.wait() if self._download else [])
+
+    def collect(self) -> list[float]:
+        """As `Download.collect`."""
+        return self._merged(self._download.collect() if self._download else [])
+
+    def _merged(self, downloaded: list[torch.Tensor]) -> list[float]:
+        remote = iter(downloaded[0].tolist() if downloaded else ())
+        return [next(remote) if number is None else number for number in self._local]
+
+
+class _Movable(ABC):  # noqa: B024
+    """Anything with a method `to`, as in Lightning."""
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        return callable(getattr(other, "to", None))
+
+
+class Uploader:
+    """Moves batches to the device. The tensors of one batch can be sent ahead of their step."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._ahead: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        """By the id of the tensor on the host: that tensor, so that the id stays its own, and its copy."""
+
+    def send_ahead(self, batch: Any) -> None:
+        """On the training stream, where the copy runs while the host votes and launches the update."""
+        earlier, self._ahead = self._ahead, {}
+        with suppress(RuntimeError):  # Such as too little memory. The batch's own step will find that out.
+            for tensor in _host_tensors(batch):
+                self._ahead[id(tensor)] = earlier.get(id(tensor)) or (
+                    tensor,
+                    tensor.pin_memory().to(self._device, non_blocking=True),
+                )
+
+    def forget(self) -> None:
+        self._ahead = {}
+
+    def move(self, batch: Any) -> Any:
+        return apply_to_collection(batch, _Movable, self._move_one)
+
+    def _move_one(self, item: Any) -> Any:
+        if id(item) in self._ahead:
+            return self._ahead.pop(id(item))[1]
+        options = (
+            {"non_blocking": True} if self._device.type == "cuda" and _can_skip_wait(item.__class__) else {}
+        )
+        moved = item.to(self._device, **options)
+        return item if moved is None else moved
+
+
+@cache
+def _can_skip_wait(kind: Any) -> bool:
+    with suppress(ValueError):  # Native code may have no signature.
+        return issubclass(kind, torch.Tensor) or "non_blocking" in inspect.signature(kind.to).parameters
+    return False
+
+
+def copy_for_upload(batch: Any) -> Any:
+    """A deep copy, less the tensors that the move to a GPU will copy anyway. They stay pinned, or sent ahead."""
+    return copy.deepcopy(batch, {id(tensor): tensor for tensor in _host_tensors(batch)})
+
+
+def _host_tensors(data: Any) -> Iterator[torch.Tensor]:
+    """Those that `Uploader.move` meets. An object with its own `to` decides about its own."""
+    if type(data) is torch.Tensor and data.is_cpu and data.layout is torch.strided:
+        yield data
+    elif isinstance(data, _Movable):
+        return
+    elif isinstance(data, Mapping | list | tuple):
+        for item in data.values() if isinstance(data, Mapping) else data:
+            yield from _host_tensors(item)
+    elif is_dataclass(data):
+        yield from _host_tensors(getattr(data, "__dict__", {}))

@@ -1,0 +1,66 @@
+"""Other versions of torch. HARDY_OTHER_PYTHONS names interpreters that have one, separated by colons."""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+from importlib.metadata import requires
+from pathlib import Path
+
+import pytest
+
+import hardy
+
+OTHERS = list(filter(None, os.environ.get("HARDY_OTHER_PYTHONS", "").split(":")))
+SOURCE = Path(hardy.__file__).parent
+
+
+def train(python, folder, *stop):
+    command = [python, Path(__file__).with_name("across_versions.py"), folder, *stop]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and "configured differently" not in done.stderr, done.stderr
+    return json.loads(done.stdout), done.stderr
+
+
+@pytest.mark.parametrize("other", OTHERS or [sys.executable])
+def test_a_run_passes_to_another_torch_and_back(tmp_path, other):
+    """Without another, it passes to this one."""
+    whole, _ = train(sys.executable, tmp_path / "whole")
+    train(sys.executable, tmp_path / "passed", "3")
+    _, there = train(other, tmp_path / "passed", "7")
+    passed, back = train(sys.executable, tmp_path / "passed")
+    assert there.count("at step 4, on 1") == back.count("at step 8, on 1") == len(whole)
+    for recipe, weights in whole.items():  # Not bit for bit: the versions' kernels may round differently.
+        assert passed[recipe] == pytest.approx(weights, rel=1e-4, abs=1e-5) and weights[0] == 12
+
+
+def test_installing_accepts_any_torch_and_start_up_names_the_oldest(job):
+    def pretend():
+        hardy.compat.VERSION = (2, 5)
+
+    assert [need for need in requires("hardy") if need.startswith("torch") and "extra" not in need] == [
+        "torch"
+    ]
+    outcome = job.attempt(before=pretend)
+    assert (outcome.code, "hardy needs torch 2.6 or later" in outcome.log, job.status) == (2, True, {})
+
+
+def private_names(node):
+    """Those reached from the modules `torch`, `dist` and `nn`. An object's own cannot be told by its name."""
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        paths = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
+    else:
+        paths = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
+    for root, *rest in (path.split(".") for path in paths if "(" not in path):
+        if root in ("torch", "dist", "nn") and any(n.startswith("_") and not n.endswith("__") for n in rest):
+            yield ".".join([root, *rest])
+
+
+def test_torchs_private_names_stay_in_one_module():
+    users = {
+        str(file.relative_to(SOURCE))
+        for file in SOURCE.rglob("*.py")
+        if any(any(private_names(node)) for node in ast.walk(ast.parse(file.read_bytes())))
+    }
+    assert users == {"compat.py"}
