@@ -36,8 +36,6 @@ from hardy.storage import open_folder
 
 BATCH = 32
 WARM_UP_STEPS = 2
-QUIET_STEPS = 8
-"""Between the end of one save and the start of the next. They tell what a step takes when nothing is saved."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +46,8 @@ class Case:
     threads: int
     rounds: int
     device: str = "cpu"
+    quiet_steps: int = 8
+    """Between the end of one save and the start of the next. They tell what a step takes when nothing is saved."""
 
     @property
     def width(self):
@@ -114,12 +114,12 @@ class Timed(Base):
             self.beginnings.append(time.time())
             self.was_saving.append(self.is_saving())
             self.quiet_steps = 0 if self.was_saving[-1] else self.quiet_steps + 1
-            if self.quiet_steps >= QUIET_STEPS and self.begun > self.case.rounds:
+            if self.quiet_steps >= self.case.quiet_steps and self.begun > self.case.rounds:
                 self.report(self.summary())
         return self.model(batch)
 
     def is_due(self):
-        return self.quiet_steps > QUIET_STEPS
+        return self.quiet_steps > self.case.quiet_steps
 
     def note_save(self):
         self.quiet_steps, self.begun = 0, self.begun + bool(self.step)

@@ -244,7 +244,9 @@ def steps(kind, ranks, tiny, parent):
 
 def saves(tiny, parent):
     with tempfile.TemporaryDirectory(dir=parent) as folder:
-        case = checkpoints.Case(Path(folder), 4 if tiny else 1024, 8, 1, 1 if tiny else 3, "cuda")
+        case = checkpoints.Case(
+            Path(folder), 4 if tiny else 1024, 8, 1, 1 if tiny else 3, "cuda", 8 if tiny else 300
+        )
         ours, theirs = (
             checkpoints.measure(w, case) for w in (checkpoints.WithHardy, checkpoints.WithAsyncSave)
         )

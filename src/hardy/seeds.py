@@ -6,8 +6,6 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
-_CPU = torch.device("cpu")
-
 
 def derive(*place: object) -> int:
     """A 64-bit key. Hashing, unlike `seed + index`, gives unrelated streams to neighbouring seeds."""
@@ -27,9 +25,17 @@ def seed_numpy(key: int) -> None:
     np.random.seed(key >> 32)
 
 
-def seed_all(key: int, device: torch.device = _CPU) -> None:
+def gpu_generator() -> torch.Generator | None:
+    """That of this thread's GPU, if this process has started CUDA. A forked loader worker has not."""
+    return torch.cuda.default_generators[torch.cuda.current_device()] if torch.cuda.is_initialized() else None
+
+
+def seed_all(key: int, device: torch.device | None = None) -> None:
+    """Without `device`, any GPU that is in use is seeded: a dataset in the rank's own process may draw there."""
     seed_torch(key)
     seed_numpy(key)
     random.seed(key)
-    if device.type == "cuda":
+    if device is not None and device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(key)
+    elif device is None and (generator := gpu_generator()):
+        generator.manual_seed(key)

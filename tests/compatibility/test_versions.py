@@ -9,8 +9,11 @@ from importlib.metadata import requires
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 
 import hardy
+from hardy import compat
 
 OTHERS = list(filter(None, os.environ.get("HARDY_OTHER_PYTHONS", "").split(":")))
 SOURCE = Path(hardy.__file__).parent
@@ -37,13 +40,25 @@ def test_a_run_passes_to_another_torch_and_back(tmp_path, other):
 
 def test_installing_accepts_any_torch_and_start_up_names_the_oldest(job):
     def pretend():
-        hardy.compat.VERSION = (2, 5)
+        compat.VERSION = (2, 5)
 
     assert [need for need in requires("hardy") if need.startswith("torch") and "extra" not in need] == [
         "torch"
     ]
     outcome = job.attempt(before=pretend)
     assert (outcome.code, "hardy needs torch 2.6 or later" in outcome.log, job.status) == (2, True, {})
+
+
+def test_this_torch_counts_collectives_as_hardy_asks_for_them(job):
+    """On a GPU, that tells a missing collective from a hung kernel."""
+
+    def count_one(trainer):
+        trainer.fit()
+        before = compat.collectives_launched(dist.group.WORLD, trainer.device)
+        dist.all_reduce(torch.ones(1))
+        return compat.collectives_launched(dist.group.WORLD, trainer.device) - before
+
+    assert job.run(2, action=count_one, trainer__max_steps=1).returned == [1, 1]
 
 
 def private_names(node):

@@ -33,6 +33,12 @@ class Nccl(dist.ProcessGroup):
     def allgather(self, outputs, tensors, opts=None):
         return self._run("allgather", [outputs, tensors], opts or AllgatherOptions(), outputs[0])
 
+    def gather(self, outputs, tensors, opts=None):
+        return self._run("gather", [outputs, tensors], opts or dist.GatherOptions(), tensors)
+
+    def scatter(self, tensors, inputs, opts=None):
+        return self._run("scatter", [tensors, inputs], opts or dist.ScatterOptions(), tensors)
+
     def barrier(self, opts=None):
         return self._gloo.barrier()
 
@@ -61,6 +67,8 @@ class Nccl(dist.ProcessGroup):
             _stick(stream, getattr(options, "asyncOp", True))
 
     # What torch and hardy ask of a group or its backend
+
+    _device_types = (torch.device("cpu"), torch.device("cuda"))
 
     def get_error(self):
         return SimpleNamespace(name=self._error)

@@ -124,6 +124,7 @@ def main():
     began = time.monotonic()
     paths = [ROOT / "src", ROOT / "tests", os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or asking for a GPU would spoil a later fork.
     machine = subprocess.run([python, "-c", DESCRIBE], stdout=subprocess.PIPE, text=True)
     if machine.returncode:
         return 2

@@ -43,6 +43,33 @@ def test_the_digits_survive_a_killed_rank_under_hardy_run(tmp_path):
     assert done.stderr.count("on 2 cuda rank(s)") == 3
 
 
+BAD_LABEL = """
+import fakecuda, torch, hardy
+
+class Labelled(hardy.Trainer):
+    def configure_model(self): return torch.nn.Linear(1, 1)
+    def configure_optimizers(self): return torch.optim.SGD(self.model.parameters())
+    def train_dataloader(self): return torch.utils.data.DataLoader(torch.arange(16.0)[:, None], 4)
+    def training_step(self, batch):
+        fakecuda.state.sticky = int(6 in batch)
+        return self.model(batch).mean()
+
+Labelled({"trainer": {"run_dir": "run", "max_epochs": 1}}).fit()
+"""
+
+
+def test_replay_finds_the_sample_that_trips_an_assert(tmp_path):
+    (tmp_path / "train.py").write_text(BAD_LABEL)
+    ran, replayed = (
+        subprocess.run(
+            [EMULATE, sys.executable, "-m", "hardy", *words], cwd=tmp_path, capture_output=True, text=True
+        )
+        for words in (["run", "train.py"], ["replay", "run"])
+    )
+    assert ran.returncode == 0 and "Skipped step 1" in ran.stderr, ran.stderr
+    assert "At fault: sample 6\n" in replayed.stdout, replayed.stdout + replayed.stderr
+
+
 def as_script(name):
     def run(_):
         from hardy.step.stepper import Stepper

@@ -170,6 +170,29 @@ def test_batches_that_were_sent_ahead_give_the_bits_of_batches_that_were_not(gpu
     assert outcome.state == gpu_job(trainer, loader=loader).run(2, before=never_ahead).state
 
 
+@pytest.mark.parametrize("where", ["dataset", "collate_fn"])
+def test_augmentation_on_the_gpu_in_the_ranks_own_process_is_exact(gpu_job, where):
+    def noisy(data):
+        return data | {"x": data["x"].cuda() + torch.randn(data["x"].shape, device="cuda")}
+
+    class Noisy(Samples):
+        def __getitem__(self, index):
+            return noisy(super().__getitem__(index))
+
+    class Augmenting(Plain):
+        def train_dataloader(self):
+            if where == "dataset":
+                return DataLoader(Noisy(20), 4)
+            return DataLoader(Samples(20), 4, collate_fn=lambda samples: noisy(default_collate(samples)))
+
+    faults = [
+        raises(OSError("once"), place="sample", index=6),
+        raises(RuntimeError("once"), step=2),
+        kill(step=7),
+    ]
+    assert gpu_job(Augmenting).run(1, faults).state == gpu_job(Augmenting).run(1).state
+
+
 def test_a_run_on_the_cpu_pins_nothing(jobs):
     class Unpinned(OnGpu):
         def trace(self, batch):

@@ -1,6 +1,6 @@
 """Seeding each sample, but only the generators that the dataset draws from.
 
-Seeding all three costs more than many a sample. So a generator that has not been seen in use is only
+Seeding all of them costs more than many a sample. So a generator that has not been seen in use is only
 watched, and if it moves, the batch is loaded again with it seeded. The samples are the same either way.
 """
 
@@ -28,17 +28,20 @@ _SAMPLES_EXAMINED = 16
 class SampleSeeds:
     def __init__(self) -> None:
         self._used: set[Seed] | None = None
-        self._untouched = {seed: (seed(0), look())[1] for seed, look in _GENERATORS.items()}
+        self._generators = dict(_GENERATORS)
+        if gpu := seeds.gpu_generator():
+            self._generators[gpu.manual_seed] = lambda: gpu.get_state().numpy().tobytes()
+        self._untouched = {seed: (seed(0), look())[1] for seed, look in self._generators.items()}
 
     def load(self, load_batch: Callable[[Seed | None], T]) -> T:
         """`load_batch` must call what it is given with each sample's key, just before that sample."""
         if self._used is None:
             return self._load_first(load_batch)
-        watched = [seed for seed in _GENERATORS if seed not in self._used]
+        watched = [seed for seed in self._generators if seed not in self._used]
         for seed in watched:
             seed(0)
         batch = load_batch(self._seed_used if self._used else None)
-        if moved := {seed for seed in watched if _GENERATORS[seed]() != self._untouched[seed]}:
+        if moved := {seed for seed in watched if self._generators[seed]() != self._untouched[seed]}:
             self._used |= moved
             return self.load(load_batch)
         return batch
@@ -53,7 +56,7 @@ class SampleSeeds:
         keys: list[int] = []
 
         def note_last_sample() -> None:
-            for seed, look in _GENERATORS.items() if 0 < len(keys) <= _SAMPLES_EXAMINED else ():
+            for seed, look in self._generators.items() if 0 < len(keys) <= _SAMPLES_EXAMINED else ():
                 after = look()
                 seed(keys[-1])
                 if look() != after:
