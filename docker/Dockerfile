@@ -1,5 +1,5 @@
 # Build from the repository's root: docker build -f docker/Dockerfile -t hardy .
-# BASE is any Debian or Ubuntu image whose Python is 3.11 or newer, with or without CUDA or torch.
+# BASE is any Debian or Ubuntu image with Python 3.11 or newer, or with Python 3.10 and torch.
 ARG BASE=python:3.11-slim-bookworm
 FROM ${BASE}
 
@@ -19,7 +19,9 @@ ARG EXTRAS=examples
 WORKDIR /opt/hardy/source
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY src src
-RUN pip install --no-cache-dir --constraint constraints.txt ".[${EXTRAS}]"
+# A base that brings its own torch keeps it.
+RUN if pip show --quiet torch; then : >constraints.txt; fi \
+    && pip install --no-cache-dir --constraint constraints.txt ".[${EXTRAS}]"
 
 ARG USER_ID=1000
 RUN useradd --create-home --no-log-init --non-unique --uid "${USER_ID}" hardy \

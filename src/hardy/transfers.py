@@ -9,7 +9,7 @@ import inspect
 from abc import ABC
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any
 
@@ -78,6 +78,14 @@ class _Movable(ABC):  # noqa: B024
         return callable(getattr(other, "to", None))
 
 
+class _Frozen(ABC):  # noqa: B024
+    """A frozen dataclass, which `apply_to_collection` refuses."""
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        return getattr(getattr(other, "__dataclass_params__", None), "frozen", False)
+
+
 class Uploader:
     """Moves batches to the device. The tensors of one batch can be sent ahead of their step."""
 
@@ -100,11 +108,16 @@ class Uploader:
         self._ahead = {}
 
     def move(self, batch: Any) -> Any:
-        return apply_to_collection(batch, _Movable, self._move_one)
+        return apply_to_collection(batch, (_Movable, _Frozen), self._move_one)
 
     def _move_one(self, item: Any) -> Any:
         if id(item) in self._ahead:
             return self._ahead.pop(id(item))[1]
+        if not hasattr(item, "to"):
+            item = copy.copy(item)
+            for field in fields(item):
+                object.__setattr__(item, field.name, self.move(getattr(item, field.name)))
+            return item
         options = (
             {"non_blocking": True} if self._device.type == "cuda" and _can_skip_wait(item.__class__) else {}
         )

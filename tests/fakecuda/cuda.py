@@ -4,6 +4,7 @@ import itertools
 import os
 import time
 import warnings
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -17,6 +18,7 @@ _CYCLES_A_SECOND = 2e9
 _STICKY_ERRORS = {1: "device-side assert triggered", 2: "uncorrectable ECC error encountered"}
 _stream_ids = itertools.cycle(range(1, library.STREAMS))
 _initialized_in = None
+_operators = torch.library.Library("aten", "IMPL")
 
 
 def raise_sticky_error():
@@ -206,8 +208,15 @@ def install():
         set_rng_state=lambda saved, device=None: _Generator.set_state(saved),
     )
     _copy_storages_through_tensors()
+    # Under autocast, torch asks for a kernel from fp16 to fp32, which only CUDA has.
+    for name, kernel in (("softmax", torch._softmax), ("log_softmax", torch._log_softmax)):
+        _operators.impl(f"{name}.int", partial(_cast_first, kernel), "AutogradCUDA")
     # Some CPU kernels, such as mse_loss, resize the output that torch made for a CUDA one.
     warnings.filterwarnings("ignore", "An output with one or more elements was resized")
+
+
+def _cast_first(kernel, tensor, dim, dtype=None):
+    return kernel(tensor.to(dtype or tensor.dtype), dim, False)
 
 
 def _copy_storages_through_tensors():

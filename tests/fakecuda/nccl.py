@@ -54,17 +54,19 @@ class Nccl(dist.ProcessGroup):
     def _run_on_device(self, name, arguments, options):
         raise_sticky_error()
         self._launched += 1
-        stream = native.fakecuda_stream()
+        stream, is_async = native.fakecuda_stream(), getattr(options, "asyncOp", True)
         if state.network_down:
             self._is_stuck, self._error = True, "COMM_ERROR"
         if not (self._is_stuck or state.stuck[stream]):
             patience = float(os.environ.get("FAKE_NCCL_PATIENCE", _FOR_EVER.total_seconds()))
+            state.stuck[stream] = not is_async  # As other threads see it, while the host waits here.
             try:
                 getattr(self._gloo, name)(*_on_host(arguments), options).wait(timedelta(seconds=patience))
             except RuntimeError:
                 self._is_stuck = True
+            state.stuck[stream] = 0
         if self._is_stuck:
-            _stick(stream, getattr(options, "asyncOp", True))
+            _stick(stream, is_async)
 
     # What torch and hardy ask of a group or its backend
 

@@ -153,6 +153,11 @@ def test_a_batch_that_is_not_finite_is_skipped_and_leaves_the_buffers_as_before(
     assert outcome.state == jobs(trainer__max_epochs=1).run(3, [failing]).state
 
 
+def test_a_negative_weight_is_named(job):
+    job.run(1, [Fault("forward", lambda loss: {"loss": loss, "weight": -1}, step=2, times=None)])
+    assert ["'weight' is negative" in event["message"] for event in job.events("step_skipped")] == [True]
+
+
 def spoil_weights(trainer):
     with torch.no_grad():
         trainer.model.last.weight[0, 0] = math.inf

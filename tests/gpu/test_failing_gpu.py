@@ -84,6 +84,26 @@ def test_the_gpu_is_asked_whatever_the_error_says(gpu_job, calm, place, error):
     assert "ECC error" in (told := job.events("end")[0]["message"]) and str(error) in told
 
 
+@pytest.mark.parametrize(
+    ("text", "culprit", "blameless"),
+    [
+        ("CUDA error: unspecified launch failure", 1, True),
+        ("CUDA error: uncorrectable NVLink error detected during the execution", 1, True),
+        ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", 1, True),
+        ("Triton Error [CUDA]: unknown error", 1, True),
+        ("CUDA error: an illegal memory access was encountered", 1, False),
+        ("CUDA error: invalid configuration argument", None, False),
+        ("NCCL error in: ProcessGroupNCCL.cpp, unhandled system error", None, True),
+    ],
+)
+@pytest.mark.emulated
+def test_other_errors_are_classed_by_their_text(gpu_job, in_job, text, culprit, blameless):
+    job = gpu_job()
+    job.attempt(2, [raises(RuntimeError(text), 1, step=1)], env=in_job)
+    assert crashes(job, "culprit", "blameless") == [(culprit, blameless)]
+    assert nodes_to_avoid(in_job) == [HOST] * (culprit == 1 and blameless)
+
+
 @pytest.mark.emulated
 def test_a_dataset_on_a_broken_gpu_loses_no_sample(gpu_job):
     class Resident(OnGpu):
@@ -159,6 +179,17 @@ def test_a_gpu_that_is_broken_from_the_start_gets_its_node_avoided(gpu_job, in_j
     outcome = gpu_job(trainer).attempt(before=lambda: setattr(emulator(), "sticky", ECC), env=in_job)
     assert (outcome.code, nodes_to_avoid(in_job)) == (75, [HOST])
     assert f"ank 0 on {HOST}" in outcome.log and "ECC error" in outcome.log
+
+
+@pytest.mark.emulated
+def test_a_driver_that_fails_is_a_fault_but_using_a_gpu_that_the_job_lacks_is_a_bug(gpu_job, jobs, in_job):
+    def count_one_anyway():  # The count comes from NVML, which still answers.
+        import_module("torch").cuda.device_count = lambda: 1
+
+    none = in_job | {"CUDA_VISIBLE_DEVICES": ""}
+    assert (gpu_job().attempt(before=count_one_anyway, env=none).code, nodes_to_avoid(in_job)) == (75, [HOST])
+    outcome = jobs().attempt(faults=[Fault("configure", lambda model: model.cuda())], env=none)
+    assert (outcome.code, "No CUDA GPUs" in outcome.log, nodes_to_avoid(in_job)) == (1, True, [])
 
 
 @pytest.mark.emulated

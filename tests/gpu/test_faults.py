@@ -93,14 +93,15 @@ def test_a_rank_whose_python_hangs_is_named_and_no_gpu_is(gpu_job, calm, tmp_pat
     assert not note.with_suffix(".run.faulty").exists()
 
 
-def test_a_collective_that_one_rank_alone_calls_is_told_from_a_hung_gpu(gpu_job, calm):
+@pytest.mark.parametrize("env", [{}, pytest.param({"FAKE_NCCL_PATIENCE": "2"}, marks=pytest.mark.emulated)])
+def test_a_collective_that_one_rank_alone_calls_is_told_from_a_hung_gpu(gpu_job, calm, env):
     def call():
         dist.all_reduce(torch.zeros(1, device="cuda"))
 
     # All ranks call it once, because NCCL connects at a group's first collective, and waits on the host for that.
     faults = [on_gpu(call, step=1, times=2), on_gpu(call, 1, step=5)]
     job = gpu_job(trainer__faults__step_timeout=4, **RARE_SAVES)
-    outcome = job.run(2, faults, env={"FAKE_NCCL_PATIENCE": "2"})
+    outcome = job.run(2, faults, env=env)
     assert (outcome.state, resumed_at(job)) == (calm(2), [5])
     cause = "Rank 1 has waited for 4s in a collective that rank 0 never called."
     assert crashes(job, "cause", "culprit") == [(cause, None)]

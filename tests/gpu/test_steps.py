@@ -85,7 +85,7 @@ class Stream(IterableDataset):
         return (self.samples[index] for index in range(96))
 
 
-@dataclass
+@dataclass(frozen=True)
 class Fields:
     x: torch.Tensor
     y: torch.Tensor
@@ -102,7 +102,7 @@ def as_fields(samples):
 LOADERS = {
     "pinned": lambda: DataLoader(Samples(96), 4, num_workers=2, pin_memory=True),
     "not pinned": lambda: DataLoader(Samples(96), 4, num_workers=1),
-    "dataclass": lambda: DataLoader(Samples(96), 4, num_workers=1, collate_fn=as_fields),
+    "frozen dataclass": lambda: DataLoader(Samples(96), 4, num_workers=1, collate_fn=as_fields),
     "stream": lambda: DataLoader(Stream(), 4, num_workers=2, pin_memory=True),
 }
 
@@ -114,6 +114,7 @@ class Changing(Plain):
         return LOADERS[self.cfg.loader]()
 
     def training_step(self, batch):
+        assert batch["x"].is_cuda
         batch["x"].mul_(2)
         return super().training_step(batch)
 
@@ -233,7 +234,9 @@ class Exact(hardy.Trainer):
         )
 
     def training_step(self, batch):
-        return nn.functional.mse_loss(self.model(batch[0]), batch[1])
+        return (
+            nn.functional.mse_loss(predicted := self.model(batch[0]), batch[1]) + predicted.softmax(0)[0, 0]
+        )
 
 
 @pytest.mark.parametrize(

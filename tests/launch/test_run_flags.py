@@ -27,6 +27,7 @@ def test_every_flag_of_torchrun_is_taken_and_means_the_same_number_of_values():
         ("--max-restarts=-1", "Leave it out"),
         ("--shutdown-timeout=soon", "not a duration"),
         ("--signals-to-handle=SIGKILL", "no signal that can be forwarded"),
+        ("--print-completion=zsh", "for torchrun itself"),
         ("--tee=both", "3 (both)"),
         ("--preload=model.py", "after 'import'"),
         ("--no-python -m", "Drop one"),

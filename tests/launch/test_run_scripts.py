@@ -1,6 +1,7 @@
 """A script under `hardy run` sees what it would see under torchrun, although it runs in a fork."""
 
 import json
+import socket
 import subprocess
 import sys
 
@@ -89,6 +90,8 @@ def test_output_is_redirected_teed_and_filtered(site):
         assert (logs / attempt / "0/stderr.log").read_text() == "err 0\n"
         assert not filters or (logs / attempt / "filtered_stdout.log").read_text() == "[default0]:out 0\n"
     site.script("print('out', rank)")
+    named = site.start("--tee=1", "--log-line-prefix-template=${hostname}/${rank} ", "train.py").expect(0)
+    assert f"{socket.gethostname()}/0 out 0\n" in named.output
     assert (
         site.start("--nproc-per-node=2", "--local-ranks-filter=1", "train.py").expect(0).output == "out 1\n"
     )

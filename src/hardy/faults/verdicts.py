@@ -19,9 +19,8 @@ _PERMANENT = {errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM, errno.EROFS
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC_FAILED")
 _FAULTY_GPU = re.compile(
-    r"ECC error|NVLink error|or a hardware error|fallen off the bus|GPU is lost|No CUDA GPUs are available"
-    r"|CUDA (driver initialization failed|unknown error)|CUDA.*(: unknown error|unspecified launch failure"
-    r"|launch timed out|busy or unavailable|no CUDA-capable device|system not yet initialized)"
+    r"ECC error|NVLink error|or a hardware error|fallen off the bus|GPU is lost|GPU cannot be opened"
+    r"|CUDA\b.*(: unknown error|unspecified launch failure|launch timed out|busy or unavailable)"
 )
 _GPU_SEGFAULT = re.compile(r"illegal (memory access|instruction)|misaligned address")
 _BROKEN_DEVICE = re.compile(

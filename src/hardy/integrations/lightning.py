@@ -25,11 +25,11 @@ from hardy.integrations.lightning_tally import Tally
 from hardy.loop.recipe import Recipe
 from hardy.loop.session import Session
 from hardy.process.faulty_nodes import give_up_node
+from hardy.process.gpu import open_gpu
 from hardy.process.scheduler import node_name
 from hardy.step.outputs import cloned
 from hardy.step.reduction import share_from_first_rank
 from hardy.trainer import Trainer
-from hardy.transfers import use_device
 
 __all__ = ["LightningTrainer"]
 
@@ -95,7 +95,7 @@ class LightningTrainer(Trainer):
         """Its generator exists only then. This is before `fit`, which would handle a GPU that has failed."""
         with exit_on_error():
             try:
-                use_device(self.device)
+                open_gpu(self.device)
             except RuntimeError as error:
                 if not is_faulty_gpu(error):
                     raise

@@ -221,7 +221,11 @@ class Agent(SimpleElasticAgent):
             # Where all nodes share a log, only one of them should put a traceback into it.
             say(verdict.about.summary())
         elif verdict.message:
-            say(f"{verdict.message} Restarting." if verdict.exit_code is None else verdict.message)
+            say(
+                f"{verdict.message.removesuffix('.')}. Restarting."
+                if verdict.exit_code is None
+                else verdict.message
+            )
 
     def _new_attempt(self, pids: dict[int, int]) -> Attempt:
         return Attempt(pids, self._reports, self._reactor.now, self._flags.shutdown_timeout)

@@ -70,6 +70,7 @@ class LogFlags:
     stdout_filters: tuple[str, ...]
     stderr_filters: tuple[str, ...]
     specs: str | None
+    prefix: str
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,8 @@ def build_parser() -> argparse.ArgumentParser:
     flag("duplicate-stdout-filters", default="", metavar="TEXT,...", help="copy such teed lines to a file")
     flag("duplicate-stderr-filters", default="", metavar="TEXT,...", help="the same for stderr")
     flag("logs-specs", metavar="NAME", help="a torchrun.logs_specs entry point")
+    flag("log-line-prefix-template", metavar="TEXT", help="for teed lines, such as '${hostname}:${rank}: '")
+    flag("print-completion", help=argparse.SUPPRESS)
     flag("role", default="default", help="the name in log prefixes")
     flag("event-log-handler", default="null", choices=["null", "console"], help="for torch's agent events")
     flag("numa-binding", choices=["node", "socket", "exclusive", "core-complex"], help="cores near the GPU")
@@ -159,6 +162,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def parse_flags(argv: Sequence[str]) -> Flags:
     args = build_parser().parse_args(argv)
+    if args.print_completion:
+        raise UsageError("--print-completion is for torchrun itself. hardy has no shell completion.")
     if args.max_restarts is not None and args.max_restarts < 0:
         raise UsageError("--max-restarts cannot be negative. Leave it out for no limit.")
     if args.max_crashes_per_host is not None and args.max_crashes_per_host < 1:
@@ -314,4 +319,6 @@ def _logs(args: argparse.Namespace) -> LogFlags:
         stdout_filters=filters(args.duplicate_stdout_filters),
         stderr_filters=filters(args.duplicate_stderr_filters),
         specs=args.logs_specs,
+        prefix=args.log_line_prefix_template
+        or os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "[$role_name$local_rank]:"),
     )

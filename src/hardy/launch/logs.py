@@ -1,6 +1,7 @@
 """Redirecting and teeing the ranks' output, in torchrun's layout and with its classes."""
 
 import os
+import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -34,11 +35,12 @@ class Logs:
             yield LogsDest(streams, streams)
             return
         places = self._specs.reify(environments)
-        template = Template(
-            os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "[$role_name$local_rank]:")
+        template, shared = (
+            Template(self._flags.prefix),
+            {"role_name": self._role, "hostname": socket.gethostname()},
         )
         prefixes = {
-            local: template.safe_substitute(role_name=self._role, rank=variables["RANK"], local_rank=local)
+            local: template.safe_substitute(shared, rank=variables["RANK"], local_rank=local)
             for local, variables in environments.items()
         }
         with ExitStack() as stack:

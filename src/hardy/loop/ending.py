@@ -111,11 +111,13 @@ class Ending:
         self, alarm: Alarm, ending: HardyError, stacks: str, may_rescue: bool, is_reporter: list[bool]
     ) -> None:
         is_culprit = alarm.culprit == self.rank
+        if alarm.faulty_host and (
+            is_culprit or self.rank <= 1
+        ):  # The launcher may kill the culprit at any moment.
+            note_faulty_node(alarm.faulty_host)
         patience = 0.1 if is_culprit else self._change_patience  # The change may be what hangs.
         is_whole = self.gate.freeze(patience)
         self._stop_heartbeat(patience=1)
-        if alarm.faulty_host and (is_culprit or self.rank == 0):
-            note_faulty_node(alarm.faulty_host)
         if stacks:
             details: dict[str, Any] = {"phase": self.activity.phase, "stacks": stacks}
             self.recorder.note("hang", f"Rank {self.rank} was in phase '{self.activity.phase}'.", **details)

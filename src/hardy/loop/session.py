@@ -152,7 +152,7 @@ class Session:
         is_faulty = verdicts.is_faulty_gpu(error)
         who = f"Rank {rank}" if self.world.size > 1 else "The trainer"
         if verdicts.is_broken_device(error):
-            who = f"Rank {rank} on {node_name()}"
+            who = f"{'A GPU has failed. ' * is_faulty}Rank {rank} on {node_name()}"
         ending = ending_for(
             error,
             f"{who}, in phase '{self.activity.phase}' at step {progress.step},",

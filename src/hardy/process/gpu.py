@@ -1,5 +1,6 @@
 """This rank's GPU, as the watchdog needs to know it. On a CPU nothing here does anything."""
 
+import re
 import threading
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +12,21 @@ from hardy import compat
 from hardy.process.scheduler import node_name
 from hardy.process.stalls import GpuReport, Stage
 from hardy.transfers import use_device
+
+_DRIVER_FAILURES = re.compile(
+    r"No CUDA GPUs are available|no CUDA-capable device|driver initialization failed|CUDA unknown error"
+    r"|system not yet initialized"
+)
+
+
+def open_gpu(device: torch.device) -> None:
+    """Start CUDA on a GPU that torch has counted. Only here do these errors mean a fault, and not a missing GPU."""
+    try:
+        use_device(device)
+    except RuntimeError as error:
+        if _DRIVER_FAILURES.search(str(error)):
+            raise RuntimeError(f"The GPU cannot be opened: {error}") from error
+        raise
 
 
 class GpuMonitor:

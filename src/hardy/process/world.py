@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from hardy import compat
 from hardy.errors import Crashed, HardyError
-from hardy.process.gpu import GpuMonitor
+from hardy.process.gpu import GpuMonitor, open_gpu
 from hardy.process.links import CHANNELS, Neighbours, connect
 from hardy.process.peers import Peers
 from hardy.process.placement import Placement, check_devices
@@ -73,7 +73,7 @@ class World:
         """The default group is the user's. Gradients get their own, so the two can never be confused."""
         backend, name = "gloo", "cpu"
         if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
+            open_gpu(self.device)
             # To NCCL, ranks with different host ids are on different machines, and may share a card.
             name = f"{torch.cuda.get_device_properties(self.device).uuid} {os.environ.get('NCCL_HOSTID', '')}"
             backend = "cpu:gloo,cuda:nccl"

@@ -198,10 +198,13 @@ class Transaction:
         else:
             self._await_device()
         read = iter(readback.wait())
-        trial.norm_value, bad, has_empty_mean = next(read), [], False
+        trial.norm_value, bad, has_empty_mean, has_bad_weight = next(read), [], False, False
         for micro, output in trial.outputs:
             weight, values = next(read), dict(zip(output.values, read, strict=False))
-            if not weight >= 0 or weight == math.inf or (weight and not math.isfinite(values["train/loss"])):
+            if not 0 <= weight < math.inf:
+                bad.append(micro)
+                has_bad_weight = True
+            elif weight and not math.isfinite(values["train/loss"]):
                 bad.append(micro)
             elif weight:
                 ballot.weight += weight
@@ -212,7 +215,8 @@ class Transaction:
             elif micro.size:
                 has_empty_mean |= not math.isfinite(values["train/loss"])
         if bad:
-            ballot.objection = self._not_finite("bad loss", "The loss is not finite", bad)
+            summary = "The 'weight' is negative or not finite" if has_bad_weight else "The loss is not finite"
+            ballot.objection = self._not_finite("bad loss", summary, bad)
         elif has_empty_mean and not math.isfinite(trial.norm_value):
             ballot.objection = Objection(
                 "no weight", self._tools.world.rank, "A loss of weight 0 is not finite"
