@@ -23,7 +23,7 @@ def train(python, folder, *stop):
     command = [python, Path(__file__).with_name("across_versions.py"), folder, *stop]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and "configured differently" not in done.stderr, done.stderr
-    return json.loads(done.stdout), done.stderr
+    return json.loads(done.stdout.splitlines()[-1]), done.stderr  # Some versions of gloo print too.
 
 
 @pytest.mark.parametrize("other", OTHERS or [sys.executable])

@@ -189,15 +189,25 @@ def test_a_driver_that_fails_is_a_fault_but_using_a_gpu_that_the_job_lacks_is_a_
     none = in_job | {"CUDA_VISIBLE_DEVICES": ""}
     assert (gpu_job().attempt(before=count_one_anyway, env=none).code, nodes_to_avoid(in_job)) == (75, [HOST])
     outcome = jobs().attempt(faults=[Fault("configure", lambda model: model.cuda())], env=none)
-    assert (outcome.code, "No CUDA GPUs" in outcome.log, nodes_to_avoid(in_job)) == (1, True, [])
+    assert (outcome.code, "No CUDA GPUs" in outcome.log) == (1, True)
+    assert not os.path.exists(f"{in_job['HARDY_RUN_DIR_FILE']}.faulty")
 
 
 @pytest.mark.emulated
-def test_a_gpu_that_is_gone_after_a_restart_is_no_mistake_of_the_users(gpu_job, in_job, tmp_path):
-    two_left = in_job | {"CUDA_VISIBLE_DEVICES": "0,1"}
-    assert (gpu_job().attempt(3, env=two_left).code, nodes_to_avoid(in_job)) == (2, [])
-    restarted = two_left | {"HARDY_REPORT_DIR": str(tmp_path), "TORCHELASTIC_RESTART_COUNT": "1"}
+@pytest.mark.parametrize("visible", ["0,1", "0"])
+def test_a_gpu_that_is_gone_after_a_restart_is_no_mistake_of_the_users(gpu_job, in_job, tmp_path, visible):
+    too_few = in_job | {"CUDA_VISIBLE_DEVICES": visible}
+    assert (gpu_job().attempt(3, env=too_few).code, nodes_to_avoid(in_job)) == (2, [])
+    restarted = too_few | {"HARDY_REPORT_DIR": str(tmp_path), "TORCHELASTIC_RESTART_COUNT": "1"}
     assert (gpu_job().attempt(3, env=restarted).code, nodes_to_avoid(in_job)) == (75, [HOST])
+
+
+@pytest.mark.emulated
+def test_a_run_does_not_crawl_on_with_the_cpu_when_its_gpus_have_vanished(jobs, in_job, tmp_path):
+    job, launched = jobs(OnGpu, trainer__accelerator="auto"), in_job | {"HARDY_REPORT_DIR": str(tmp_path)}
+    job.attempt(faults=[sticky(ECC, step=2)], env=launched)
+    outcome = job.attempt(env=launched | {"CUDA_VISIBLE_DEVICES": "", "TORCHELASTIC_RESTART_COUNT": "1"})
+    assert (outcome.code, len(job.events("start")), nodes_to_avoid(in_job)) == (75, 1, [HOST])
 
 
 FAILING = """

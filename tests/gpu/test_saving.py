@@ -139,9 +139,10 @@ def with_late_alarms():
     Watchdog.sound = lambda watchdog, alarm: (time.sleep(1), sound(watchdog, alarm))[1]
 
 
-def test_a_rescue_copies_on_a_stream_of_its_own_and_keeps_what_was_logged(gpu_job):
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_rescue_copies_on_a_stream_of_its_own_and_keeps_what_was_logged(gpu_job, lost):
     job, calm = gpu_job(Copying, **RARE_SAVES), gpu_job(Copying)
-    assert job.run(2, [kill(1, step=3)], before=with_late_alarms).state == calm.run(2).state
+    assert job.run(2, [kill(lost, step=3)], before=with_late_alarms).state == calm.run(2).state
     assert (resumed_at(job), job.metric("bias")) == ([3], calm.metric("bias"))
 
 

@@ -151,7 +151,6 @@ class Ending:
             return
         self._turn, is_saved = turn, False
         turn.begin()
-        self.recorder.adopt_recent_metrics()
         try:
             is_saved = self.rescue(turn.number, self._show_progress)
         except Exception as error:

@@ -187,6 +187,7 @@ def _build_loop(
 
     def rescue(turn: int, show_progress: ShowProgress) -> bool:
         stepper.read_late_logs()
+        session.recorder.adopt_recent_metrics()
         return saver.rescue(tools.undo.before(), turn, show_progress)
 
     session.ending.can_rescue = can_rescue

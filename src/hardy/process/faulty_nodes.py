@@ -28,11 +28,16 @@ def give_up_node(reason: str) -> Interrupted:
     return Interrupted(f"{reason}\n  Run it again on another node.")
 
 
+def faulty_nodes() -> set[str]:
+    with suppress(OSError):
+        return set(note.read_text().split()) if (note := _note()) else set()
+    return set()
+
+
 def take_faulty_nodes() -> set[str]:
     """Those noted since the last call."""
-    names: set[str] = set()
+    names = faulty_nodes()
     if note := _note():
         with suppress(OSError):
-            names.update(note.read_text().split())
             note.unlink()
     return names

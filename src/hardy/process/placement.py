@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 import torch
 
-from hardy.errors import UsageError
-from hardy.process.faulty_nodes import give_up_node
+from hardy.errors import Interrupted, UsageError
+from hardy.process.faulty_nodes import faulty_nodes, give_up_node
+from hardy.process.scheduler import node_name
 
 _INTERACTIVE_STEP = 0xFFFFFFF0  # SLURM numbers its batch, extern and interactive steps from here.
+_LOST_GPU = "There were enough before the restart, so a GPU has failed."
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def first_host(node_list: str) -> str:
 
 
 def choose_device(accelerator: str, place: Placement, gpus: int) -> torch.device:
-    if accelerator == "cpu" or (accelerator == "auto" and gpus == 0):
+    if accelerator == "cpu" or (accelerator == "auto" and gpus == 0 and node_name() not in faulty_nodes()):
         return torch.device("cpu")
     if gpus == 1:
         return torch.device("cuda", 0)  # Each rank may see only its own. If not, check_devices says so.
@@ -92,7 +94,7 @@ def choose_device(accelerator: str, place: Placement, gpus: int) -> torch.device
         problem = f"{needed} process(es) on {socket.gethostname()} need a GPU each, but torch sees {gpus}"
         problem += f" (CUDA_VISIBLE_DEVICES={visible})" if visible is not None else ""
         if _has_started_before():
-            raise give_up_node(f"{problem}. There were enough before the restart, so a GPU has failed.")
+            raise give_up_node(f"{problem}. {_LOST_GPU}")
         raise UsageError(
             f"{problem}. Ask for more GPUs, lower --nproc-per-node, or set trainer.accelerator=cpu."
         )
@@ -104,17 +106,19 @@ def _has_started_before() -> bool:
     return "HARDY_REPORT_DIR" in os.environ and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
 
 
-def check_devices(devices: list[str]) -> None:
+def check_devices(devices: list[str], own_rank: int = 0) -> None:
     """`devices` holds each rank's GPU id, or `cpu`."""
     for rank, device in enumerate(devices):
         if (device == "cpu") != (devices[0] == "cpu"):
             with_gpu, without = (0, rank) if device == "cpu" else (rank, 0)
-            raise UsageError(
-                f"Rank {with_gpu} has a GPU and rank {without} sees none. Check that node's driver and "
-                "CUDA_VISIBLE_DEVICES, or set trainer.accelerator=cpu."
-            )
-        if device != "cpu" and (first := devices.index(device)) != rank:
-            raise UsageError(
-                f"Ranks {first} and {rank} share one GPU. Ask for a GPU for each rank, lower --nproc-per-node, "
-                "or set trainer.accelerator=cpu."
-            )
+            problem = f"Rank {with_gpu} has a GPU and rank {without} sees none."
+            advice = "Check that node's driver and CUDA_VISIBLE_DEVICES"
+        elif device != "cpu" and (first := devices.index(device)) != rank:
+            problem, without = f"Ranks {first} and {rank} share one GPU.", rank
+            advice = "Ask for a GPU for each rank, lower --nproc-per-node"
+        else:
+            continue
+        if not _has_started_before():
+            raise UsageError(f"{problem} {advice}, or set trainer.accelerator=cpu.")
+        reason = f"{problem} {_LOST_GPU}"
+        raise give_up_node(reason) if own_rank == without else Interrupted(reason)

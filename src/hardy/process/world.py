@@ -79,7 +79,7 @@ class World:
             backend = "cpu:gloo,cuda:nccl"
             compat.configure_nccl()
         devices = self.peers.gather("devices", name)
-        self.peers.agree("devices", lambda: check_devices(devices))
+        self.peers.agree("devices", lambda: check_devices(devices, self.rank))
         if not dist.is_initialized():
             # A prefix of its own keeps this attempt from reading a dead peer's address.
             prefix = self.peers.broadcast("prefix", secrets.token_hex(8))

@@ -32,6 +32,18 @@ class Hooks:
     """Notes where the run stands, and returns a way back, good while no weight has changed."""
 
 
+@dataclass(frozen=True)
+class _LateLogs:
+    """What `on_after_update` logged, on its way from the GPU."""
+
+    step: int
+    names: list[str]
+    readback: Readback
+
+    def values(self) -> dict[str, float]:
+        return dict(zip(self.names, self.readback.collect(), strict=True))
+
+
 class Stepper:
     def __init__(
         self, transactions: list[Transaction], feed: Feed, schedule: Schedule, hooks: Hooks, tools: Tools
@@ -44,8 +56,7 @@ class Stepper:
         self._loaded: Loaded | None = None
         self._new_bad_samples: set[str] = set()
         self._values: dict[str, float] = {}
-        self._late: tuple[int, list[str], Readback] | None = None
-        """What `on_after_update` logged on the GPU: the step, the names and the values."""
+        self._late: _LateLogs | None = None
 
     def close(self) -> None:
         for transaction in self._transactions:
@@ -163,7 +174,7 @@ class Stepper:
             self._hooks.after_update()
             self._hooks.show_outputs([])
             if logged := self._tools.log.take():
-                self._late = progress.step + 1, list(logged), Readback(list(logged.values()))
+                self._late = _LateLogs(progress.step + 1, list(logged), Readback(list(logged.values())))
 
     def _note(self, values: dict[str, float]) -> None:
         self._values |= values
@@ -171,12 +182,9 @@ class Stepper:
 
     def read_late_logs(self) -> None:
         """What `on_after_update` logged on the GPU is read once the device has been waited for anyway."""
-        if self._late is not None:
-            self._around.recorder.measure(self._late[0], self._take_late_logs())
-
-    def _take_late_logs(self) -> dict[str, float]:
-        late, self._late = self._late, None
-        return dict(zip(late[1], late[2].collect(), strict=True)) if late else {}
+        late, self._late = self._late, None  # A rescue may call this from its own thread.
+        if late is not None:
+            self._around.recorder.measure(late.step, late.values())
 
     def _advance(self, batch: Batch) -> None:
         progress = self._progress
@@ -186,7 +194,9 @@ class Stepper:
             progress.step += 1
             progress.cursor += self._feed.advance
             self._feed.position = batch.position
-            late = self._take_late_logs() if self._late and not self._late[2].is_remote else {}
+            late = {}
+            if self._late is not None and not self._late.readback.is_remote:
+                late, self._late = self._late.values(), None
             if self._values:
                 self._around.recorder.measure(progress.step, self._values | late)
             self._schedule.tick("step", progress.metrics)
