@@ -4,7 +4,7 @@
 #   hosts.sh run DIR HOST COMMAND...   run a command on one, in the current folder
 #   hosts.sh crash DIR HOST            end one with all its processes, like a power cut
 #   hosts.sh down DIR                  end them all
-# Each has its own name, address and process ids, and sees this machine's files. No route leads out.
+# Each has its own name, address, process ids and /dev/shm, and sees this machine's files. No route leads out.
 # TEST_HOSTS_SHARE lists folders, separated by colons, that every user of the hosts must be able to reach.
 set -euo pipefail
 
@@ -51,6 +51,7 @@ init() {
     local outer_pid
     read -r outer_pid _ </proc/self/stat # /proc is still this machine's.
     mount -t proc proc /proc
+    mount -t tmpfs tmpfs /dev/shm # OpenMP names a file there after the pid, and the hosts' pids repeat.
     hostname "$1"
     ip link set lo up
     for file in hosts nsswitch.conf passwd; do
