@@ -17,6 +17,7 @@ from harness.rank import plain
 from safetensors.torch import load_file
 from torch import nn
 
+from hardy import compat
 from hardy.checkpoint import interval, snapshot
 from hardy.checkpoint.interval import Timetable, best_interval
 from hardy.checkpoint.memory import free_memory
@@ -56,7 +57,7 @@ def assert_each_holds_its_own_step(job):
 
 
 def slow_down_the_background_copy():
-    snapshot._BATCH_BYTES, copy = 256, torch._foreach_copy_
+    snapshot._BATCH_BYTES, copy = 256, compat.foreach_copy_
 
     def dawdling(targets, sources):
         if threading.current_thread().name.startswith("hardy-copy"):
@@ -64,7 +65,7 @@ def slow_down_the_background_copy():
             time.sleep(0.05)
         copy(targets, sources)
 
-    torch._foreach_copy_ = dawdling
+    compat.foreach_copy_ = dawdling
 
 
 def test_a_checkpoint_holds_exactly_one_step_while_training_runs_on(jobs):
