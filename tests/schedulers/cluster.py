@@ -11,9 +11,6 @@ import threading
 import time
 from pathlib import Path
 
-from hardy.record.journal import read_all
-from hardy.storage import Folder
-
 HERE = Path(__file__).resolve().parent
 REPOSITORY = HERE.parents[1]
 EXAMPLES = REPOSITORY / "examples"
@@ -106,7 +103,10 @@ class Cluster:
         return json.loads(path.read_text()) if path.exists() else {}
 
     def events(self, kind, run="run"):
-        return [row for row in read_all(Folder(str(self.folder / run / "events"))) if row["kind"] == kind]
+        files = sorted((self.folder / run / "events").glob("*.jsonl"))
+        # What follows the last newline is still being written.
+        lines = [line for file in files for line in file.read_bytes().split(b"\n")[:-1]]
+        return [row for row in map(json.loads, lines) if row["kind"] == kind]
 
     def results(self):
         return [json.loads(line) for line in (self.folder / "results.jsonl").read_text().splitlines()]

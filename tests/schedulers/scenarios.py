@@ -26,14 +26,18 @@ def scenario(service, *, mostly_waits=False):
         @pytest.mark.xdist_group("schedulers")
         @pytest.mark.timeout(900)
         def test(scenarios):
-            if reason := _why_unavailable(service):
-                (pytest.fail if os.environ.get("HARDY_REQUIRE_SERVICES") == "1" else pytest.skip)(reason)
+            require(service)
             scenarios.outcome(test)
 
         test.play, test.service, test.mostly_waits = play, service, mostly_waits
         return test
 
     return decorate
+
+
+def require(service):
+    if reason := _why_unavailable(service):
+        (pytest.fail if os.environ.get("HARDY_REQUIRE_SERVICES") == "1" else pytest.skip)(reason)
 
 
 def _why_unavailable(service):
@@ -66,7 +70,7 @@ class Scenarios:
 
 
 @contextmanager
-def _running(service):
+def running(service):
     cluster = Cluster(service)
     try:
         cluster.up()
@@ -82,7 +86,7 @@ def _running(service):
 
 
 def _play(test):
-    with _running(test.service) as cluster:
+    with running(test.service) as cluster:
         test.play(cluster)
 
 
@@ -93,7 +97,7 @@ _computing = threading.Lock()
 def undisturbed_weights(ranks):
     with _computing:
         if ranks not in _undisturbed:
-            with _running("hosts") as machine:
+            with running("hosts") as machine:
                 launcher = ["python"] if ranks == 1 else ["hardy", "run", f"--nproc-per-node={ranks}"]
                 machine.user(*launcher, "train.py")
                 assert machine.status()["attempt"] == 1
