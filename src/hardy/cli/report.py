@@ -16,8 +16,8 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("-o", "--output", default="report.html", help="a path or URL (default: %(default)s)")
     args = parser.parse_args(argv)
-    if find_spec("matplotlib") is None:
-        raise UsageError("The report's charts need matplotlib. Run: pip install matplotlib")
+    if missing := [name for name in ("matplotlib", "jinja2") if find_spec(name) is None]:
+        raise UsageError(f"The report needs {' and '.join(missing)}. Run: pip install {' '.join(missing)}")
     from hardy.record.report.page import render
 
     with explaining_storage_errors(args.run):

@@ -1,28 +1,25 @@
-"""The report: one page that needs no network and runs no script."""
+"""The report: one page that needs no network and runs no script. This gathers the template's values."""
 
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterable
 from importlib.resources import files
+from typing import Any
+
+import jinja2
 
 from hardy.record.history import read_events, read_json
 from hardy.record.journal import Row
-from hardy.record.overview import Overview, counted, describe, number, read_overview
+from hardy.record.overview import counted, describe, number, read_overview
 from hardy.record.report import charts, wall_time
-from hardy.record.report.causes import Cause, effect_of, fault_events, group_by_cause
+from hardy.record.report.causes import effect_of, fault_events, group_by_cause
 from hardy.record.report.curves import Metrics
-from hardy.record.report.markup import Markup, folded, join, table, tag
 from hardy.record.report.pace import paces
 from hardy.record.report.wall_time import AttemptSpan, attempt_spans, seconds_by_use
 from hardy.storage import Folder
-from hardy.text import some, span
+from hardy.text import printable, some, span
 
-_HEAD = Markup(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-)
-_MOST_CURVES, _MOST_CAUSES, _MOST_RANKS, _MOST_SAMPLES, _MOST_OPEN_ROWS = 24, 100, 32, 20, 10
+_MOST_CURVES, _MOST_RANKS, _MOST_WARNINGS = 24, 32, 10
 
 
 def render(run: Folder) -> str:
@@ -30,157 +27,87 @@ def render(run: Folder) -> str:
     metrics = Metrics(run, events)
     spans = attempt_spans(events, metrics, running=overview.state == "running")
     faults = fault_events(events, spans)
-    style = Markup(files(__package__).joinpath("style.css").read_text())
-    body = tag(
-        "body",
-        tag("h1", run.name, " ", tag("span", overview.state, css=f"state {overview.state}")),
-        _note(f"{run}, as of {_clock(time.time())}"),
-        _summary(overview),
-        _section("Where the time went", _time(spans, metrics) if spans else _note("No attempt is recorded.")),
-        _section("Metrics", _curves(metrics, faults, overview.step)),
-        _section("Faults", _faults(group_by_cause(faults))),
-        _section("Step time by rank", _ranks(events)),
-        _section("Config", folded("Show", tag("pre", _config(run)))),
+    config = read_json(run, "config.json")
+    return _template().render(
+        style=files(__package__).joinpath("style.css").read_text("utf-8"),
+        colours=charts.COLOURS,
+        run=run,
+        now=time.time(),
+        state=overview.state,
+        facts=describe(overview),
+        time=_time(spans, metrics),
+        metrics=_curves(metrics, faults, overview.step),
+        causes=group_by_cause(faults),
+        ranks=_ranks(events),
+        config=[f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in config.items()],
     )
-    head = tag("head", _HEAD, tag("title", f"{run.name}: hardy report"), tag("style", style))
-    return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
-def _summary(overview: Overview) -> Markup:
-    facts = describe(overview).items()
-    return tag("dl", *(tag("div", tag("dt", label), tag("dd", text)) for label, text in facts))
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_finalize,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(clock=_clock, counted=counted, number=number, some=some, span=span)
+    return environment.from_string(files(__package__).joinpath("page.html.jinja").read_text("utf-8"))
 
 
-def _time(spans: list[AttemptSpan], metrics: Metrics) -> Markup:
+def _finalize(value: object) -> object:
+    """Filter each value before it is escaped. What is marked safe is already HTML."""
+    return value if hasattr(value, "__html__") else printable(str(value))
+
+
+def _time(spans: list[AttemptSpan], metrics: Metrics) -> dict[str, Any] | None:
+    if not spans:
+        return None
     totals = {use: seconds for use, seconds in seconds_by_use(spans).items() if seconds > 0}
-    whole = sum(totals.values())
-    bar = [
-        tag("span", style=f"flex:{seconds / whole:.6f};background:{charts.COLOURS[use]}", title=use)
-        for use, seconds in totals.items()
-    ]
-    shares = [
-        tag("li", _swatch(use), f"{use} ", tag("b", span(seconds)), f" {seconds / whole:.1%}")
-        for use, seconds in totals.items()
-    ]
-    redone = counted(sum(stretch.steps for stretch in metrics.redone), "step")
-    attempts = table(("Attempt", "Began", "Lasted", "Steps", "Ranks", "Ended"), map(_attempt, spans))
-    return join(
-        [
-            tag(
-                "p",
-                tag("b", span(whole)),
-                f" in all, over {counted(len(spans), 'attempt')}; {redone} redone.",
-            ),
-            tag("div", *bar, css="bar"),
-            tag("ul", *shares, css="legend"),
-            _chart(charts.timeline(spans), "Timeline of the attempts"),
-            attempts if len(spans) <= _MOST_OPEN_ROWS else folded("Every attempt", attempts),
-        ]
-    )
+    return {
+        "attempts": spans,
+        "by_use": totals,
+        "total": sum(totals.values()),
+        "steps_redone": sum(stretch.steps for stretch in metrics.redone),
+        "svg": charts.timeline(spans),
+    }
 
 
-def _attempt(attempt: AttemptSpan) -> tuple[object, ...]:
-    steps = "none" if attempt.first_step is None else f"{attempt.first_step:,} to {attempt.last_step:,}"
-    hosts = f"{len(attempt.hosts)} on {some(list(dict.fromkeys(attempt.hosts)), 3)}" if attempt.hosts else ""
-    ending = attempt.ending.partition("\n")[0]
-    return attempt.number, _clock(attempt.began), span(attempt.seconds), steps, hosts, ending
-
-
-def _curves(metrics: Metrics, faults: list[Row], step: int) -> Markup:
+def _curves(metrics: Metrics, faults: list[Row], step: int) -> dict[str, Any] | None:
     curves = {name: curve for name, curve in metrics.curves.items() if curve.steps}
     if not curves:
-        return _note("No step is recorded.")
+        return None
     marks = defaultdict(list)
     for event in faults:
         marks[effect_of(event)].append(event["step"])
     last_step = max(step, *(curve.steps[-1] for curve in curves.values()), *(row["step"] for row in faults))
     names = sorted(curves, key=lambda name: (name != "train/loss", not name.startswith("val/")))
-    figures = [
-        tag(
-            "figure",
-            tag("figcaption", tag("b", name), f" last {number(curves[name].values[-1])}"),
-            _chart(charts.curve(curves[name], marks, last_step), name),
-        )
-        for name in names[:_MOST_CURVES]
-    ]
-    rest = [(name, number(curves[name].values[-1])) for name in names[_MOST_CURVES:]]
-    more = folded(f"{counted(len(rest), 'metric')} more", table(("Metric", "Last"), rest)) if rest else ""
-    return join([_legend(marks), tag("div", *figures, css="grid"), more])
+    return {
+        "effects": list(marks),
+        "plotted": [
+            (name, curves[name].values[-1], charts.curve(curves[name], marks, last_step))
+            for name in names[:_MOST_CURVES]
+        ],
+        "rest": [(name, curves[name].values[-1]) for name in names[_MOST_CURVES:]],
+    }
 
 
-def _faults(causes: list[Cause]) -> Markup:
-    if not causes:
-        return _note("None.")
-    hidden = len(causes) - _MOST_CAUSES
-    more = _note(f"'hardy events' lists {counted(hidden, 'cause')} more.") if hidden > 0 else ""
-    return join([*map(_cause, causes[:_MOST_CAUSES]), more])
-
-
-def _cause(cause: Cause) -> Markup:
-    outcomes = [
-        f"{count:,} x {'attempt ended' if kind == 'end' else kind.replace('_', ' ')}"
-        for kind, count in cause.outcomes.items()
-    ]
-    where = f"at step {some(cause.steps)}" + (f"; on rank {some(cause.ranks)}" if cause.ranks else "")
-    samples = [f"Samples ({name}): {some(found, _MOST_SAMPLES)}" for name, found in cause.samples.items()]
-    details = "\n\n".join(text for text in (cause.message, cause.traceback) if text and text != cause.title)
-    return tag(
-        "article",
-        tag("h3", cause.title),
-        *(tag("p", line) for line in [f"{', '.join(outcomes)}; {where}", *samples]),
-        folded("Traceback" if cause.traceback else "Message", tag("pre", details)) if details else "",
-        style=f"border-color:{charts.COLOURS[cause.effect]}",
-    )
-
-
-def _ranks(events: list[Row]) -> Markup:
+def _ranks(events: list[Row]) -> dict[str, Any] | None:
     everyone = paces(events)
     if not everyone:
-        return _note("No rank has reported its timing.")
+        return None
     slowest = sorted(everyone, key=lambda pace: -pace.ratio)[:_MOST_RANKS]
-    remarks = [
-        f"Straggler: rank {pace.rank} on {pace.host} took {pace.ratio:.1f} times as long as the others over "
-        f"its own part of {counted(pace.steps, 'step')}."
-        for pace in slowest
-        if pace.is_straggler
-    ]
     # A rank that was slow for one hour of ten does not show in the sums.
-    warnings = [event for event in events if event["kind"] == "straggler"][-_MOST_OPEN_ROWS:]
-    return join(
-        [
-            *(tag("p", remark, css="warning") for remark in remarks),
-            *(_note(f"Warned at step {event['step']:,}: {event.get('message')}") for event in warnings),
-            "" if remarks or warnings else tag("p", "No stragglers."),
-            _note(f"The slowest {len(slowest)} of {len(everyone)}.") if len(slowest) < len(everyone) else "",
-            _legend([wall_time.TRAINING, wall_time.DATA, wall_time.RANKS]),
-            _chart(charts.step_times([pace for pace in everyone if pace in slowest]), "Step time by rank"),
-        ]
-    )
-
-
-def _config(run: Folder) -> str:
-    config = read_json(run, "config.json")
-    return "\n".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in config.items())
-
-
-def _section(title: str, content: Markup) -> Markup:
-    return tag("section", tag("h2", title), content)
-
-
-def _chart(svg: str, label: str) -> Markup:
-    return tag("div", Markup(svg), css="chart", role="img", **{"aria-label": label})
-
-
-def _legend(names: Iterable[str]) -> Markup:
-    return tag("ul", *(tag("li", _swatch(name), name) for name in names), css="legend")
-
-
-def _swatch(name: str) -> Markup:
-    return tag("i", style=f"background:{charts.COLOURS[name]}")
-
-
-def _note(text: str) -> Markup:
-    return tag("p", text, css="note")
+    warnings = [event for event in events if event["kind"] == "straggler"][-_MOST_WARNINGS:]
+    return {
+        "stragglers": [pace for pace in slowest if pace.is_straggler],
+        "warnings": [(event["step"], event.get("message")) for event in warnings],
+        "shown": len(slowest),
+        "total": len(everyone),
+        "uses": [wall_time.TRAINING, wall_time.DATA, wall_time.RANKS],
+        "svg": charts.step_times([pace for pace in everyone if pace in slowest]),
+    }
 
 
 def _clock(moment: float) -> str:
