@@ -35,7 +35,9 @@ def refusal(load, tmp_path, capsys):
     return refusal
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"]
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_any_editor_gives_the_same_config(load, encoding, newline):
     cfg = load(TEXT.replace("\n", newline).encode(encoding))
@@ -87,6 +89,30 @@ def test_anchors_interpolations_and_dotted_settings(load):
     assert prepare(cfg).settings.run_dir == "runs/9"
 
 
+def test_an_override_changes_only_the_alias_it_names(load):
+    cfg = load("a: &a {opt: {lr: 1}, sizes: [1]}\nb: *a\nc: {<<: *a}", "b.opt.lr=2", "c.sizes[0]=3")
+    assert [(cfg[name].opt.lr, cfg[name].sizes) for name in "abc"] == [(1, [1]), (2, [1]), (1, [3])]
+
+
+def test_every_merge_key_counts_and_the_later_wins(load):
+    cfg = load("a: &a {lr: 1, wd: 1}\nb: &b {lr: 2}\nc:\n  <<: *a\n  <<: *b")
+    assert cfg.c == {"lr": 2, "wd": 1}
+
+
+def test_the_first_merged_block_wins_even_with_a_key_it_inherits(load):
+    cfg = load("base: &base {lr: 1}\na: &a {<<: *base}\nb: &b {<<: *base, lr: 2}\nc: {<<: [*a, *b]}")
+    assert cfg.c == {"lr": 1}
+
+
+def test_dumped_tuples_and_numbered_keys(load):
+    cfg = load("betas: !!python/tuple [0.9, 0.99]\nweights: {1: a, '2': b, 007: c}")
+    assert (cfg.betas, cfg.weights) == ([0.9, 0.99], {1: "a", "2": "b", "007": "c"})
+
+
+def test_files_joined_on_windows_load_as_one(load):
+    assert load("a: 1\r\n".encode("utf-8-sig") + "b: 2\r\n\x1a".encode("utf-8-sig")) == load("a: 1\nb: 2")
+
+
 @pytest.mark.parametrize(
     ("text", "place", "words"),
     [
@@ -113,6 +139,15 @@ def test_anchors_interpolations_and_dotted_settings(load):
         ("a: 1\nname: café".encode("cp1252"), 2, "not UTF-8"),
         ("a: !!python/name:os.getcwd ''", 1, "not supported"),
         ("a: &a [*a]", 1, "alias"),
+        ("a: &a {<<: *a}", 1, "alias"),
+        ("a: 1\nb:\n  <<: defaults", 3, "'<<' takes a block of keys"),
+        ("a:\n  <<:\n    lr: 1\n    lr: 2", 4, "Duplicate key 'lr', first set on line 3"),
+        ("a: &a\n  max_step: 3\ntrainer:\n  <<: *a", 2, "Did you mean trainer.max_steps?"),
+        ("a: &a {max_steps: 3}\ntrainer:\n  max_steps: 1.5\n  <<: *a", 3, "whole number"),
+        ("a: 1\nb: {{ name }}", 2, "A key must be a name"),
+        ("a: 1\nb: !!int x", 2, "does not fit its tag"),
+        ("a: 1\nb: !!int", 2, "does not fit its tag"),
+        ("a: 1\nb: !!set {x}", 2, "not supported"),
     ],
 )
 def test_a_bad_file_gets_one_line_with_the_place(refusal, text, place, words):

@@ -1,9 +1,10 @@
 """Reading YAML as editors save it, remembering where each key stands."""
 
-import codecs
+import copy
+import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,16 +15,10 @@ from hardy.errors import UsageError
 from hardy.storage import open_folder
 from hardy.text import some
 
+_YAML = "tag:yaml.org,2002:"
 _UNQUOTED = "tag:hardy,unquoted"
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 _INVISIBLE = re.compile("[\xa0\u2000-\u200b\u202f\u2060]|^\u3000")
-# UTF-32's mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 @dataclass
@@ -72,28 +67,20 @@ def _read(name: str) -> bytes:
 
 
 def _decode(data: bytes) -> str:
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    text = data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "replace")
-    # Files joined with `cat` have marks inside. A comment may be in any encoding; a value is checked later.
-    text = re.sub("[\udc80-\udcff]", "\ufffd", text.replace("\ufeff", "")).rstrip("\x1a")
-    return re.sub(r"\r+\n|\r", "\n", text)
-
-
-class _Loader(yaml.SafeLoader):
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        if kind is yaml.ScalarNode and implicit[0] and value != "<<":
-            return _UNQUOTED
-        return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+    # A comment may be in any encoding; a value is checked later.
+    text = data.decode(json.detect_encoding(data), "replace")
+    # Files joined with `cat` have byte order marks inside, and `copy` on Windows appends Ctrl-Z.
+    return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
 
 
 def parse(text: str, place_of: Callable[[int], str], places: dict[str, str], key: str = "") -> Any:
     """Dicts, lists and scalars. The place of each key under `key` is added to `places`."""
     try:
-        loader = _Loader(text)
-        node = loader.get_single_node()
-        return Unquoted("") if node is None else _Builder(loader, place_of, places).build(node, key)
+        loader = _Loader(text, place_of)
+        root = _expand_aliases(loader.get_single_node() or yaml.ScalarNode(_UNQUOTED, ""))
+        values = loader.construct_document(root)
+        places.update(loader.key_places(root, key))
+        return values
     except yaml.MarkedYAMLError as error:
         line, problem = _explain(error, text)
         raise UsageError(f"{place_of(line)}: {problem}") from None
@@ -110,6 +97,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
     opened = any(word in context for word in ("quoted", "flow", "simple key"))
     mark = (error.context_mark if opened else None) or error.problem_mark
     line = mark.line + 1 if mark else 1
+    if "for merging" in problem:
+        return line, "'<<' takes a block of keys, such as '*defaults'."
     if r"'\t'" in problem:
         return line, "YAML does not allow a tab here. Use spaces."
     if "'`'" in problem:
@@ -129,77 +118,83 @@ def _about_invisible(character: str) -> str:
     return f"Replace the invisible character U+{ord(character):04X} with a space."
 
 
-@dataclass
-class _Builder:
-    loader: _Loader
-    place_of: Callable[[int], str]
-    places: dict[str, str]
+def _expand_aliases(node: Any) -> Any:
+    """Copy the tree. An alias shares its anchor's node, so an override of one would change both."""
+    node = copy.copy(node)
+    if isinstance(node, yaml.MappingNode):
+        node.value = [(_expand_aliases(key), _expand_aliases(value)) for key, value in node.value]
+    elif isinstance(node, yaml.SequenceNode):
+        node.value = [_expand_aliases(item) for item in node.value]
+    return node
 
-    def build(self, node: yaml.Node, path: str) -> Any:
-        if not node.tag.endswith((":map", ":seq", _UNQUOTED)):
-            return self._tagged(node)
+
+class _Loader(yaml.SafeLoader):
+    """Loads plain values as `Unquoted`, and refuses what would be misread silently."""
+
+    def __init__(self, text: str, place_of: Callable[[int], str]) -> None:
+        super().__init__(text)
+        self._place_of = place_of
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        lines: dict[str | int, int] = {}
+        for index, (key_node, _) in enumerate(node.value):
+            if key_node.tag == _YAML + "merge":
+                key_node.value = f"<<{index}"  # Of merge keys spelt alike, PyYAML 6.0.5 keeps only the last.
+            elif (key := self._key(key_node)) in lines:
+                raise self._error(key_node, f"Duplicate key '{key}', first set on line {lines[key]}.")
+            else:
+                lines[key] = key_node.start_mark.line + 1
+        super().flatten_mapping(node)
+
+    def construct_plain(self, node: Any) -> Any:
         if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, path)
-        if isinstance(node, yaml.SequenceNode):
-            return [self.build(item, f"{path}.{index}") for index, item in enumerate(node.value)]
-        self._check_characters(node)
-        return Unquoted(node.value)
+            self.flatten_mapping(node)
+            return {self._key(key): self.construct_object(value) for key, value in node.value}
+        is_list = isinstance(node, yaml.SequenceNode)
+        return self.construct_sequence(node) if is_list else Unquoted(self.construct_scalar(node))
 
-    def _tagged(self, node: yaml.Node) -> Any:
-        if node.tag.endswith(":python/tuple"):  # As `yaml.dump` writes them.
-            return [self.build(item, "") for item in node.value]
-        if not node.tag.endswith((":str", ":int", ":float", ":bool", ":null")):
+    def construct_tagged(self, node: yaml.Node) -> Any:
+        if node.tag.removeprefix(_YAML) not in ("str", "int", "float", "bool", "null"):
             raise self._error(node, f"The tag '{node.tag}' is not supported. Write a plain value.")
-        self._check_characters(node)
         try:
-            return self.loader.construct_object(node)
-        except (ValueError, KeyError):
+            return yaml.SafeLoader.yaml_constructors[node.tag](self, node)
+        except (ValueError, LookupError):
             raise self._error(node, f"'{node.value}' does not fit its tag.") from None
 
-    def _mapping(self, node: yaml.MappingNode, path: str) -> dict[Any, Any]:
-        inherited: dict[Any, Any] = {}
-        own: dict[Any, Any] = {}
-        lines: dict[Any, int] = {}
-        for key_node, value_node in node.value:
-            if key_node.tag.endswith(":merge"):
-                inherited |= self._inherit(value_node, path)
-                continue
-            key = self._key(key_node)
-            if key in lines:
-                raise self._error(key_node, f"Duplicate key '{key}', first set on line {lines[key]}.")
-            lines[key] = key_node.start_mark.line + 1
-            dotted = f"{path}.{key}" if path else str(key)
-            self.places[dotted] = self.place_of(lines[key])
-            own[key] = self.build(value_node, dotted)
-        return inherited | own
+    def construct_scalar(self, node: Any) -> str:
+        """Refuse what a web page or a word processor leaves behind. It would become part of a name."""
+        text = super().construct_scalar(node)
+        if "\ufffd" in text:
+            raise self._error(node, "This text is not UTF-8. Save the file as UTF-8.")
+        if node.tag == _UNQUOTED and (odd := _INVISIBLE.search(text)):
+            raise self._error(node, _about_invisible(odd[0]))
+        if node.tag == _UNQUOTED and text and text[0] in _CURLY_QUOTES and text[-1] in _CURLY_QUOTES:
+            raise self._error(node, f"{text} has curly quotes. Use straight ones.")
+        return text
 
-    def _inherit(self, node: yaml.Node, path: str) -> dict[Any, Any]:
-        inherited: dict[Any, Any] = {}
-        for parent in reversed(node.value) if isinstance(node, yaml.SequenceNode) else [node]:
-            if not isinstance(parent, yaml.MappingNode):
-                raise self._error(parent, "'<<' takes a block of keys, such as '*defaults'.")
-            inherited |= self._mapping(parent, path)
-        return inherited
+    def key_places(self, node: yaml.Node, path: str) -> Iterator[tuple[str, str]]:
+        """Each dotted key with its place. Merged keys are included once the node has been constructed."""
+        if isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                dotted = f"{path}.{self._key(key)}" if path else str(self._key(key))
+                yield dotted, self._place_of(key.start_mark.line + 1)
+                yield from self.key_places(value, dotted)
+        elif isinstance(node, yaml.SequenceNode):
+            for index, item in enumerate(node.value):
+                yield from self.key_places(item, f"{path}.{index}")
 
     def _key(self, node: yaml.Node) -> str | int:
         if not isinstance(node, yaml.ScalarNode):
             raise self._error(node, "A key must be a name. Quote a value that starts with '{'.")
-        key = self.build(node, "")
-        if isinstance(key, Unquoted) and type(key.meaning()) is int:
-            return int(key.meaning())
-        return str(key)
-
-    def _check_characters(self, node: yaml.Node) -> None:
-        """What a web page or a word processor leaves behind would silently become part of a name."""
-        text = str(node.value)
-        if "\ufffd" in text:
-            raise self._error(node, "This text is not UTF-8. Save the file as UTF-8.")
-        if node.tag != _UNQUOTED or not text:
-            return
-        if odd := _INVISIBLE.search(text):
-            raise self._error(node, _about_invisible(odd[0]))
-        if text[0] in _CURLY_QUOTES and text[-1] in _CURLY_QUOTES:
-            raise self._error(node, f"{text} has curly quotes. Use straight ones.")
+        key = self.construct_object(node)
+        return key.meaning() if isinstance(key, Unquoted) and type(key.meaning()) is int else str(key)
 
     def _error(self, node: yaml.Node, problem: str) -> UsageError:
-        return UsageError(f"{self.place_of(node.start_mark.line + 1)}: {problem}")
+        return UsageError(f"{self._place_of(node.start_mark.line + 1)}: {problem}")
+
+
+_Loader.yaml_implicit_resolvers = {"<": [(_YAML + "merge", re.compile("<<$"))]}
+_Loader.yaml_implicit_resolvers[None] = [(_UNQUOTED, re.compile(""))]
+_Loader.yaml_constructors = {None: _Loader.construct_tagged}
+for _tag in (_UNQUOTED, _YAML + "map", _YAML + "seq", _YAML + "python/tuple"):  # `yaml.dump` tags tuples.
+    _Loader.add_constructor(_tag, _Loader.construct_plain)
