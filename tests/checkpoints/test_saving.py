@@ -103,10 +103,16 @@ def test_where_a_copy_does_not_fit_on_one_rank_all_save_directly(jobs):
     def starve_rank_0():
         if os.environ["RANK"] == "0":
             snapshot.free_memory = lambda: 0
+        Snapshot.take = lambda *_: pytest.fail("A rank has copied its state.")
+        expose_storage()
 
     job = jobs(Restless, **EVERY_STEP)
-    assert job.run(2, before=starve_rank_0).log.count("does not fit in memory") == 1
-    assert all(save["pause"] == save["seconds"] for save in job.events("checkpoint"))
+    # On a slow disk, a step that did not wait for the save would change the tensors before they are written.
+    outcome = job.run(2, [sleep(0.1, place="create part", times=None)], before=starve_rank_0, most_attempts=1)
+    assert (outcome.code, outcome.log.count("does not fit in memory")) == (0, 1), outcome.log
+    saves = job.events("checkpoint")
+    assert {save["step"] for save in saves} == set(range(7))
+    assert all(save["pause"] == save["seconds"] for save in saves)
     assert_each_holds_its_own_step(job)
 
 

@@ -203,8 +203,11 @@ def test_a_lasting_spike_is_rolled_back_only_when_asked(jobs):
 
 
 def test_one_high_loss_is_no_spike(job):
-    job.run(1, [Fault("forward", lambda loss: loss + 1e4, step=30)], trainer__faults__spike_factor=20)
-    assert job.status["state"] == "finished" and not job.events("rollback")
+    high = Fault("forward", lambda loss: loss + 1e4, step=30)
+    outcome = job.run(1, [high], trainer__faults__spike_factor=20, trainer__max_epochs=4)
+    assert outcome.result["step"] > 40, "a spike from step 30 would be rolled back at step 40"
+    assert not job.events("rollback", "step_skipped")
+    assert job.metric("train/loss")[31] > 1e4
 
 
 @pytest.mark.parametrize(
