@@ -24,6 +24,15 @@ RELEASES = ["cbbd88b"]
 HERE = Path(__file__).resolve().parent
 PROGRAMS = HERE / "programs"
 TODAY = Path(find_spec("hardy").origin).parents[1]
+# What nearly every run imports.
+LIBRARIES = [
+    "torch._dynamo",
+    "torch.distributed.optim",
+    "numpy.random",
+    "omegaconf",
+    "psutil",
+    "rich.console",
+]
 
 # On one xdist worker, so that they share one fork server.
 forked = pytest.mark.xdist_group("release")
@@ -70,7 +79,7 @@ class Project:
 
     def __init__(self, server, folder, command, ranks, preload):
         self.folder, self.command, self.ranks = folder, command, ranks
-        self._server, self._preload = server, ["torch._dynamo", "torch.distributed.optim", *preload]
+        self._server, self._preload = server, [*LIBRARIES, *preload]
 
     def python(self, source, *words, envs=({},)):
         """Runs one process for each of `envs`. Returns their exit codes, and what they printed."""
@@ -139,8 +148,8 @@ def outcome(folder, source, ranks):
     return found
 
 
-def assert_today_finishes_as_the_release_would(release, make_project):
-    """From step 0, from the save after a SIGTERM, and from the periodic one before a SIGKILL."""
+def assert_today_finishes_as_the_release_would(release, make_project, *, saved_at_kill):
+    """On two ranks: from step 0, after a SIGTERM in step 9, and after one rank's SIGKILL in step 11."""
     expected = make_project().finish(release)
     assert make_project().finish(TODAY) == expected
 
@@ -153,7 +162,7 @@ def assert_today_finishes_as_the_release_would(release, make_project):
     killed = make_project()
     assert killed.train(release, SIGKILL=11) == [75, -signal.SIGKILL]
     assert killed.finish(TODAY) == expected
-    return killed.events("start")[1]["step"]
+    assert [start["step"] for start in killed.events("start")] == [0, saved_at_kill]
 
 
 @forked
@@ -161,7 +170,8 @@ def test_a_sharded_optimizer_and_every_kind_of_state_resume_exactly(release, pro
     def project():
         return projects(PROGRAMS / "zero.py", ranks=2)
 
-    assert assert_today_finishes_as_the_release_would(release, project) == 8
+    # The survivor lacks the other shard, so the run goes back to the periodic checkpoint.
+    assert_today_finishes_as_the_release_would(release, project, saved_at_kill=8)
 
 
 @forked
@@ -170,7 +180,7 @@ def test_a_stream_with_workers_resumes_exactly_in_mid_epoch(release, projects, s
     def project():
         return projects(PROGRAMS / "stream.py", f"stateful={stateful}", ranks=2)
 
-    assert assert_today_finishes_as_the_release_would(release, project) == 11
+    assert_today_finishes_as_the_release_would(release, project, saved_at_kill=11)
 
 
 @forked
@@ -178,7 +188,7 @@ def test_a_lightning_module_with_its_data_module_and_metrics_resumes_exactly(rel
     def project():
         return projects(PROGRAMS / "lightning_module.py", ranks=2, preload=["lightning"])
 
-    assert assert_today_finishes_as_the_release_would(release, project) == 11
+    assert_today_finishes_as_the_release_would(release, project, saved_at_kill=11)
 
 
 BAD = {"BAD_SAMPLE": 42, "BAD_STEP": 12}
@@ -231,10 +241,10 @@ GPT2 = [
     for part in ("auto.modeling_auto", "auto.tokenization_auto", "gpt2.modeling_gpt2")
 ]
 SMALL_GPT = "model.width=16 model.layers=1 trainer.max_steps=6 trainer.validation.max_batches=2"
-# The overrides that keep each one short, and its slow imports.
+# The overrides that keep each one short, and its slow imports. demo.py takes none, and trains digits.py in full.
 EXAMPLES = {
     "char_gpt": (SMALL_GPT, []),
-    "damaged_digits": ("width=4 trainer.max_epochs=1", DIGITS),
+    "damaged_digits": ("width=4 batch_size=256 trainer.max_epochs=1", DIGITS),
     "digits": ("trainer.max_steps=6", DIGITS),
     "fine_tune": ("model=../project0/tiny context=16 trainer.compile=false trainer.max_steps=6", GPT2),
     "gan": ("trainer.max_steps=6", DIGITS),
@@ -252,13 +262,14 @@ EXAMPLES = {
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_a_released_example_runs_unchanged_and_gives_the_same_bits(release, projects, name):
     overrides, preload = EXAMPLES[name]
+    ranks = 2 if name in ("multi_task", "teacher") else 1  # These have a sharded optimizer and an all-reduce.
     if name == "fine_tune":
         assert projects(PROGRAMS / "tiny_gpt2.py", preload=preload).train(release) == [0]
 
     def results(source):
         script = release.parent / f"examples/{name}.py"
-        project = projects(script, *overrides.split(), ranks=2, preload=preload)
-        assert project.train(source) == [0, 0]
+        project = projects(script, *overrides.split(), ranks=ranks, preload=preload)
+        assert project.train(source) == [0] * ranks
         found = {}
         for status in project.folder.glob("runs/**/status.json"):
             run = status.parent.relative_to(project.folder)
