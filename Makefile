@@ -3,7 +3,8 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 OLDEST := .venv/oldest
-OLDEST_TESTS := tests/trainer tests/faults/test_resume.py tests/faults/test_data.py tests/launch \
+OLDEST_TESTS := tests/loop tests/state tests/data tests/distributed tests/launch \
+	tests/faults/test_resume.py tests/faults/test_data.py \
 	tests/compatibility/test_stored_runs.py tests/compatibility/test_versions.py \
 	tests/test_examples.py::test_the_demo_is_killed_resumes_and_ends_identical
 

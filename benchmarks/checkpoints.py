@@ -30,9 +30,9 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.utils.data import DataLoader
 
 from hardy import Trainer
-from hardy.checkpoint.interval import Timetable
-from hardy.record.history import read_events
-from hardy.storage import open_folder
+from hardy.checkpoint.schedule import SaveSchedule
+from hardy.rundir.events import read_event_rows
+from hardy.rundir.storage import open_folder
 
 BATCH = 32
 WARM_UP_STEPS = 2
@@ -146,7 +146,7 @@ class WithHardy(Timed):
     def __init__(self, case, report):
         super().__init__(case, report, "hardy")
         # No fixed interval would leave as many quiet steps on every disk.
-        Timetable.is_time, Timetable.restart_clock = self.is_due, self.note_save
+        SaveSchedule.is_time, SaveSchedule.restart_clock = self.is_due, self.note_save
 
     def is_saving(self):  # Removing the checkpoint before counts too.
         return any(thread.name == "hardy-save" for thread in threading.enumerate())
@@ -154,7 +154,7 @@ class WithHardy(Timed):
     @cached_property
     def saves(self):
         time.sleep(2)  # For the events to be flushed.
-        events = read_events(open_folder(self.run_dir))
+        events = read_event_rows(open_folder(self.run_dir))
         return [event for event in events if event["kind"] == "checkpoint" and event["step"]]
 
     def spans(self):

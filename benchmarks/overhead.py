@@ -128,7 +128,7 @@ def steps():
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["hardy.trainer", "torch._dynamo"])
     cases = [
-        ("Tiny MLP", (256,), 32, 800, 21, "at most 1.3"),
+        ("Tiny MLP", (256,), 32, 800, 21, "at most 1.15"),
         ("50 ms steps", (768, 768, 768), 512, 25, 31, "at most 1.03"),
     ]
     for name, widths, batch_size, count, rounds, target in cases:
@@ -190,7 +190,7 @@ class Leaps(Timed):
 
     def on_after_update(self):
         if self.step == 0:
-            self._view().progress.cursor += 5_000_000
+            self._hardy_view().progress.cursor += 5_000_000
             os.kill(os.getpid(), signal.SIGTERM)
 
 

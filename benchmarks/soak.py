@@ -20,9 +20,10 @@ from pathlib import Path
 
 import psutil
 
-from hardy.record.history import read_events, read_json
-from hardy.record.journal import read_all
-from hardy.storage import open_folder
+from hardy.rundir.events import read_event_rows
+from hardy.rundir.journal import read_all
+from hardy.rundir.json_files import read_json
+from hardy.rundir.storage import open_folder
 
 RANKS = 3
 STEPS_BETWEEN_FAULTS = 5
@@ -173,7 +174,7 @@ class Run:
         return found
 
     def summary(self):
-        events = read_events(self._run)
+        events = read_event_rows(self._run)
         rescues = sum(event.get("why") == "rescue" for event in events)
         attempts = max(event["attempt"] for event in events)
         return f"{attempts} attempts under {self.launches} launchers, {rescues} rescue checkpoints"

@@ -20,7 +20,7 @@ import hardy
 from hardy.checkpoint.catalog import Catalog
 from hardy.checkpoint.reader import Checkpoint
 from hardy.checkpoint.saver import Saver
-from hardy.process.activity import Activity
+from hardy.distributed.activity import Activity
 
 FOLDER = Path(sys.argv[1])
 PLAN = json.loads((FOLDER / "plan.json").read_text())

@@ -9,8 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from hardy.record.journal import Journal
-from hardy.storage import open_folder
+from hardy.rundir.journal import Journal
+from hardy.rundir.storage import open_folder
 
 RANKS, STEPS_A_SECOND, SECONDS_BETWEEN_TIMINGS = 8, 10, 30
 

@@ -62,3 +62,13 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+def test_the_architecture_page_names_only_what_exists():
+    source = ROOT / "src/hardy"
+    text = (ROOT / "docs/architecture.md").read_text().split("\n## Tests")[0]
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", text)
+    assert paths and [path for path in paths if not (source / path).exists()] == []
+    code = "\n".join(file.read_text() for file in source.rglob("*.py"))
+    names = re.findall(r"`([A-Z][a-z]\w+(?:\.\w+)?|_?[a-z]+_\w+)`", text)
+    assert names and [n for n in names if not all(re.search(rf"\b{w}\b", code) for w in n.split("."))] == []

@@ -69,7 +69,7 @@ COMPILER_FILES = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.
 
 
 def after_backward(action: Callable[[], None]) -> None:
-    """From inside a backward: run `action` when its last node is done. The first to ask runs first."""
+    """Run `action` when the running backward's last node is done. The first to ask runs first."""
     torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
@@ -77,12 +77,12 @@ def after_backward(action: Callable[[], None]) -> None:
 
 
 def mark_as_stepped(optimizer: Any) -> None:
-    """Schedulers warn if they are stepped before their optimizer."""
+    """Silence the warning of a scheduler that is stepped before its optimizer."""
     optimizer._opt_called = True
 
 
 def inner_schedulers(scheduler: Any) -> list[Any]:
-    """Those in a `SequentialLR` or a `ChainedScheduler`."""
+    """The schedulers in a `SequentialLR` or a `ChainedScheduler`."""
     return list(getattr(scheduler, "_schedulers", ()))
 
 
@@ -91,12 +91,12 @@ def inner_scheduler_states(state: Any) -> list[Any]:
 
 
 def updates_in_backward(optimizer: Optimizer) -> bool:
-    """`ZeroRedundancyOptimizer(overlap_with_ddp=True)`."""
+    """Whether it is a `ZeroRedundancyOptimizer(overlap_with_ddp=True)`."""
     return bool(getattr(optimizer, "_overlap_with_ddp", False))
 
 
 def forget_partition(zero: Any) -> None:
-    """After a `ZeroRedundancyOptimizer` has lost a parameter group."""
+    """Make a `ZeroRedundancyOptimizer` divide its parameters again, after it has lost a group."""
     zero._clear_cache()
 
 
@@ -145,7 +145,7 @@ def join_fake_group(rank: int, world_size: int, init: Callable[..., None] = dist
 
 
 def import_compiler() -> None:
-    """Every optimizer imports it, and it takes seconds."""
+    """Import torch's compiler, which every optimizer does, and which takes seconds."""
     import_module("torch._dynamo")
 
 
@@ -157,7 +157,7 @@ def is_forked_after_cuda() -> bool:
 
 
 def configure_nccl() -> None:
-    """Before the first process group is made."""
+    """Set NCCL's variables. Call it before the first process group is made."""
     # Left on, torch's own monitors would end this process before it had saved anything.
     for name in ("ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "RETHROW_CUDA_ERRORS"):
         os.environ[f"TORCH_NCCL_{name}"] = "0"
@@ -199,7 +199,7 @@ def store_on_socket(host: str, port: int, descriptor: int, timeout: timedelta) -
 
 
 def event_log_options(handler: str) -> dict[str, Any]:
-    """For `WorkerSpec`."""
+    """The arguments for `WorkerSpec`."""
     if handler == "null":
         return {}
     require((2, 8), "--event-log-handler", "leave it out")
@@ -216,7 +216,7 @@ def filtered_logs(places: Any) -> tuple[str, str]:
 
 
 def line_filter_options(needles: Iterable[str]) -> dict[str, Any]:
-    """For `TailLog`."""
+    """The arguments for `TailLog`."""
     return {"log_line_filter": lambda line: any(needle in line for needle in needles)} if needles else {}
 
 
@@ -230,14 +230,14 @@ def cores_near_gpu(index: int, mode: str) -> set[int]:
 
 
 def set_keep_alive(handler: Any, seconds: float, most_missed: float) -> None:
-    """Before the first rendezvous. 2.6 has no argument for these, and its settings are frozen."""
+    """Set the heartbeat, before the first rendezvous. 2.6 has no argument for it, and frozen settings."""
     vars(handler.settings).update(
         keep_alive_interval=timedelta(seconds=seconds), keep_alive_max_attempt=most_missed
     )
 
 
 def rendezvous_state(handler: Any) -> Any:
-    """Its `round`, `participants`, `wait_list` and `redundancy_list`, as last read."""
+    """The handler's `round`, `participants`, `wait_list` and `redundancy_list`, as last read."""
     return handler._state_holder.state
 
 
@@ -246,5 +246,5 @@ def stop_heartbeats(handler: Any) -> None:
 
 
 def preset_rank_store(handler: Any, address: Any, store: dist.Store) -> None:
-    """Or torch would open a store for the ranks on every interface, and keep it when node 0 changes."""
+    """Stop torch from opening a store for the ranks on every interface, and keeping it when node 0 changes."""
     handler._bootstrap_store_info, handler._shared_tcp_store_server = address, store

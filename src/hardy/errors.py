@@ -1,23 +1,44 @@
 """The ways a run or a command ends early, each with its exit code."""
 
-import json
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import re
 
-from hardy.text import printable, redact
+from hardy.records import StrEnum
+
+
+class RunState(StrEnum):
+    RUNNING = "running"
+    INTERRUPTED = "interrupted"
+    STOPPED = "stopped"
+    FAILED = "failed"
+    FINISHED = "finished"
 
 
 class HardyError(Exception):
-    """An end that hardy can explain. The message says what happened, where, and what to do."""
+    """An error that hardy can explain. The message says what happened, where, and what to do."""
 
     exit_code = 1
-    state = "failed"
+    state = RunState.FAILED
+
+    def __init__(self, message: str = "", cause: str | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause or re.sub(r" at step \d+", "", message.partition("\n")[0])
+        """One line that is the same whenever this kind of error recurs. Restarts are counted by it."""
+
+    def to_json(self) -> list[str]:
+        kind = next((kind for kind in type(self).__mro__ if kind in _SENDABLE.values()), Failed)
+        return [kind.__name__, str(self), self.cause]
+
+    @staticmethod
+    def from_json(data: list[str]) -> "HardyError":
+        return _SENDABLE[data[0]](*data[1:])
 
 
 class Failed(HardyError):
     """Running it again will not help."""
+
+
+class DamagedCheckpoint(Failed):
+    """The checkpoint is not what was written."""
 
 
 class UsageError(HardyError):
@@ -30,7 +51,7 @@ class Interrupted(HardyError):
     """The job has to give up its machines: a signal, a time limit or an outage. Run it again later."""
 
     exit_code = 75
-    state = "interrupted"
+    state = RunState.INTERRUPTED
 
 
 class Crashed(Interrupted):
@@ -41,47 +62,19 @@ class Stopped(HardyError):
     """The user asked for it."""
 
     exit_code = 130
-    state = "stopped"
+    state = RunState.STOPPED
 
 
-ENDINGS = {kind.__name__: kind for kind in (Failed, UsageError, Interrupted, Crashed, Stopped)}
+_SENDABLE = {kind.__name__: kind for kind in (Failed, UsageError, Interrupted, Crashed, Stopped)}
 
 
-def pack(error: HardyError) -> list[str]:
-    """A form that other ranks can receive as JSON."""
-    kind = next((cls.__name__ for cls in type(error).__mro__ if cls.__name__ in ENDINGS), "Failed")
-    return [kind, str(error)]
+class StopTraining(Exception):
+    """Ends the run in order. Every rank raises it at the same point, with a consistent state."""
+
+    def __init__(self, error: HardyError) -> None:
+        super().__init__(str(error))
+        self.error = error
 
 
-def unpack(packed: list[str]) -> HardyError:
-    return ENDINGS[packed[0]](packed[1])
-
-
-def tell_launcher(
-    error: HardyError, culprit: int | None = None, run_dir: str | None = None, step: int | None = None
-) -> bool:
-    """Leave the reason with `hardy run`, which prints it once for all ranks. False if there is none to tell."""
-    if folder := os.environ.get("HARDY_REPORT_DIR"):
-        report = {
-            "exit_code": error.exit_code,
-            "crashed": isinstance(error, Crashed),
-            "reason": redact(str(error)),
-        }
-        path = f"{folder}/rank{os.environ.get('RANK', 0)}.json"
-        with suppress(OSError):
-            with open(f"{path}.tmp", "w") as file:
-                json.dump(report | {"culprit": culprit, "run_dir": run_dir, "step": step}, file)
-            os.replace(f"{path}.tmp", path)
-            return True
-    return False
-
-
-@contextmanager
-def exit_on_error() -> Iterator[None]:
-    """At the public surface, an explained error is its message and exit code, not a traceback."""
-    try:
-        yield
-    except HardyError as error:
-        if not tell_launcher(error):
-            print(f"hardy: {printable(str(error))}", file=sys.stderr, flush=True)
-        raise SystemExit(error.exit_code) from error
+class StopWithoutSaving(StopTraining):
+    """The same, where a last checkpoint cannot or must not be written."""

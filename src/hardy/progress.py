@@ -1,10 +1,29 @@
-"""How far a run has come. It is the same on every rank, and part of every checkpoint."""
+"""How far a run has come."""
 
 from dataclasses import dataclass, field
+
+from hardy.records import StrEnum
+
+
+class Phase(StrEnum):
+    """What the training thread is doing."""
+
+    START = "start"
+    DATA = "data"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    REDUCE = "reduce"
+    """Waiting for the other ranks."""
+    UPDATE = "update"
+    VALIDATION = "validation"
+    HOOK = "hook"
+    SAVE = "save"
 
 
 @dataclass
 class Progress:
+    """The same on every rank, and part of every checkpoint. A field's name is its stored key."""
+
     step: int = 0
     """Global batches finished, skipped ones included."""
     part: int = 0
@@ -42,6 +61,7 @@ class Progress:
     skipped_steps: int = 0
     sample_debt: float = 0.0
     step_debt: float = 0.0
+    """See `faults/budget.py`."""
     bad_samples: set[str] = field(default_factory=set)
     inexact_from: int | None = None
 

@@ -31,7 +31,7 @@ def gpu_generator() -> torch.Generator | None:
 
 
 def seed_all(key: int, device: torch.device | None = None) -> None:
-    """Without `device`, any GPU that is in use is seeded: a dataset in the rank's own process may draw there."""
+    """Seed every generator. Without `device`, that includes any GPU in use, on which a dataset may draw."""
     seed_torch(key)
     seed_numpy(key)
     random.seed(key)

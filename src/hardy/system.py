@@ -1,4 +1,4 @@
-"""What differs between Linux and macOS, and between versions of Python."""
+"""What differs between Linux and macOS, and between the ways in which Python is started."""
 
 import ctypes
 import signal
@@ -37,7 +37,7 @@ def process_age() -> float:
 
 
 def signal_on_parent_death(number: signal.Signals) -> bool:
-    """Returns False where the kernel cannot do that."""
+    """Have the kernel send this signal when the parent dies. Returns False where it cannot."""
     return is_linux() and _prctl(_PR_SET_PDEATHSIG, number)
 
 
@@ -48,3 +48,7 @@ def adopt_orphans() -> None:
 
 def _prctl(option: int, value: int) -> bool:
     return bool(ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))) == 0)
+
+
+def is_interactive() -> bool:
+    return hasattr(sys, "ps1") or "ipykernel" in sys.modules

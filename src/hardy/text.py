@@ -20,18 +20,7 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], redact(text))
 
 
-def some(items: Sequence[object], most: int = 8) -> str:
+def abbreviate(items: Sequence[object], most: int = 8) -> str:
     """The first few of a list that may be long."""
     shown = ", ".join(map(str, items[:most]))
     return shown if len(items) <= most else f"{shown}, ... ({len(items)} in all)"
-
-
-def span(seconds: float) -> str:
-    """A duration for people, in a form that hardy also reads: 0.4s, 42s, 3m20s, 5h07m."""
-    if seconds < 10:
-        return f"{seconds:.2g}s" if seconds < 9.95 else "10s"
-    minutes, rest = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    if hours:
-        return f"{hours}h{minutes:02}m"
-    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
@@ -12,15 +12,22 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from hardy import compat
-from hardy.config.loading import prepare
-from hardy.errors import Failed, UsageError, exit_on_error
-from hardy.loop import fitting
-from hardy.loop.recipe import HOOKS, Recipe, View
+from hardy.callbacks import TRAINER_HOOKS
+from hardy.cluster import current_job
+from hardy.config.loading import Config, prepare
+from hardy.data.batch import Layout
+from hardy.distributed.context import RunContext
+from hardy.distributed.placement import choose_device, find_placement
+from hardy.errors import Failed, UsageError
+from hardy.launch.exits import exit_on_error
+from hardy.loop.fit import fit
 from hardy.loop.result import Result
-from hardy.loop.session import Session
-from hardy.process.placement import choose_device, find_placement
-from hardy.process.scheduler import current_job
-from hardy.storage import open_folder
+from hardy.loop.session import Session, run_in_session
+from hardy.loop.spec import MakeSpec, TrainerSpec
+from hardy.loop.validate import validate
+from hardy.parallel.strategy import Strategy
+from hardy.rundir.storage import open_folder
+from hardy.step.view import TrainerView
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -37,6 +44,9 @@ class Trainer:
     model: Any
     """What `configure_model` returned: the plain module, on its device."""
 
+    _hardy_private: frozenset[str] = frozenset()
+    """Attributes that an integration keeps for itself, which `hardy drill` does not take for the user's."""
+
     def __init__(self, cfg: Mapping[Any, Any] | DictConfig | str | os.PathLike[str] | None = None) -> None:
         with exit_on_error():
             compat.require()
@@ -45,12 +55,12 @@ class Trainer:
                 own = f"{config.settings.run_dir.rstrip('/')}/task-{job.array_task}"
                 config = replace(config, settings=replace(config.settings, run_dir=own))
             self.__config = config
-            self.__run = open_folder(config.settings.run_dir)
+            self.__run_dir = open_folder(config.settings.run_dir)
             self.__place = find_placement()
             self.__device = choose_device(
                 config.settings.accelerator, self.__place, torch.cuda.device_count()
             )
-        self.__view, self.__is_built, self.__is_running = View(), False, False
+        self.__view, self.__has_model, self.__is_running = TrainerView(), False, False
         self.cfg: DictConfig = config.tree
         self.state: dict[str, Any] = {}
         """Plain values and tensors to checkpoint. The same on all ranks."""
@@ -94,54 +104,43 @@ class Trainer:
     # Hooks, which run on every rank
 
     def on_fit_start(self) -> None:
-        """After restoring, each time the process starts."""
+        """Called after restoring, each time the process starts."""
 
     def on_epoch_start(self) -> None:
-        """Before an epoch's first batch is loaded."""
+        """Called before an epoch's first batch is loaded."""
 
     def on_before_update(self) -> None:
-        """The gradients are reduced and unscaled, and not yet clipped."""
+        """Called when the gradients are reduced and unscaled, and not yet clipped."""
 
     def on_after_update(self) -> None:
-        """After each real update. `step_outputs` holds what the step returned."""
+        """Called after each update that was applied. `step_outputs` holds what the step returned."""
 
     def on_validation_end(self, metrics: dict[str, float]) -> None:
-        """What is logged here can be monitored like any validation metric."""
+        """Called after each validation. What is logged here can be monitored like any validation metric."""
 
     def on_epoch_end(self) -> None:
-        """After the epoch's validation."""
+        """Called after the epoch's validation."""
 
     def on_fit_end(self) -> None:
-        """Once, when training is complete."""
+        """Called once, when training is complete."""
 
     # Running
 
     def fit(self) -> Result:
-        """Train, or go on training. Returns only when training is complete; otherwise the process exits."""
-        self.__check_ready()
-        settings = self.__config.settings
-        with exit_on_error():
-            if not (settings.max_epochs or settings.max_steps or settings.early_stopping.patience):
-                raise UsageError("Say how long to train: set trainer.max_epochs or trainer.max_steps.")
-            for name in ("configure_model", "train_dataloader", "configure_optimizers"):
-                if not self.__overrides(name):
-                    raise self.__missing(name)
-        self.__view = View()
-        return self.__conduct(lambda session: fitting.fit(self._recipe(), self.__view, session))
+        """Train, or resume training. Returns only when training is complete; otherwise the process exits."""
+        return self._hardy_fit(self._hardy_spec)
 
     def validate(self, checkpoint: str | os.PathLike[str] | None = None) -> dict[str, float]:
         """Evaluate "latest", "best" or a path. By default: the model as it is after `fit`, else the latest."""
         self.__check_ready()
-        source, is_built = None if checkpoint is None else os.fspath(checkpoint), self.__is_built
-        return self.__conduct(
-            lambda session: fitting.validate(self._recipe(), self.__view, session, source, is_built)
-        )
+        location = None if checkpoint is None else os.fspath(checkpoint)
+        return self.__run(partial(validate, self._hardy_spec, location, self.__has_model))
 
     def log(self, name: str, value: float | torch.Tensor) -> None:
         """Record a number, without waiting for the device. In a step it is averaged like a returned value."""
         self.__view.log.add(name, value)
 
-    # Where the run stands
+    # The run's progress and place
 
     @property
     def step(self) -> int:
@@ -158,12 +157,12 @@ class Trainer:
 
     @property
     def steps_per_epoch(self) -> int | None:
-        """None if the loader has no length."""
+        """The steps in one epoch, or None if the loader has no length."""
         return self.__sized("steps_per_epoch").steps_per_epoch
 
     @property
     def total_steps(self) -> int | None:
-        """None if the loader has no length and there is no `max_steps`."""
+        """The steps in the whole run, or None if the loader has no length and there is no `max_steps`."""
         return self.__sized("total_steps").total_steps
 
     @property
@@ -178,11 +177,11 @@ class Trainer:
     @property
     def val_name(self) -> str | None:
         """In `validation_step`: the loader's key, if `val_dataloader` returned a dict."""
-        return self.__view.val_name()
+        return self.__view.val_name
 
     @property
     def run_dir(self) -> str:
-        return str(self.__run)
+        return str(self.__run_dir)
 
     @property
     def rank(self) -> int:
@@ -198,23 +197,35 @@ class Trainer:
 
     @cached_property
     def fabric(self) -> "Fabric":
-        """For collectives such as `all_gather`. Its set-up, `backward` and `save` are hardy's business."""
-        from hardy.process.fabric import make_fabric
+        """A Fabric for collectives such as `all_gather`. Do not use its `setup`, `backward` or `save`."""
+        from hardy.distributed.fabric import make_fabric
 
         return make_fabric(self.__place, self.__device, self.__config.settings.precision)
 
-    # For hardy's own tools
+    # For hardy's own tools. The prefix keeps these apart from a subclass's names.
 
-    def _session(self) -> Session:
-        return Session(self.__config, self.__run, self.__place, self.__device, self.__view.progress)
+    def _hardy_fit(self, make_spec: MakeSpec) -> Result:
+        self.__check_ready()
+        settings = self.__config.settings
+        with exit_on_error():
+            if not (settings.max_epochs or settings.max_steps or settings.early_stopping.patience):
+                raise UsageError("Say how long to train: set trainer.max_epochs or trainer.max_steps.")
+            for name in ("configure_model", "train_dataloader", "configure_optimizers"):
+                if not self.__overrides(name):
+                    raise self.__missing(name)
+        self.__view = TrainerView()
+        return self.__run(partial(fit, make_spec))
 
-    def _view(self) -> View:
-        return self.__view
+    def _hardy_config(self) -> Config:
+        return self.__config
 
-    def _recipe(self) -> Recipe:
-        return Recipe(
-            kind=type(self),
+    def _hardy_spec(
+        self, context: RunContext, strategy: Strategy, saved_layout: Layout | None
+    ) -> TrainerSpec:
+        return TrainerSpec(
+            trainer_class=type(self),
             namespace=vars(self),
+            view=self.__view,
             configure_model=self.configure_model,
             configure_optimizers=self.configure_optimizers,
             configure_loggers=self.configure_loggers,
@@ -223,9 +234,12 @@ class Trainer:
             training_step=self.training_step,
             validation_step=self.validation_step,
             classify_error=self.classify_error,
-            hooks={name: getattr(self, name) for name in HOOKS if self.__overrides(name)},
+            hooks={hook: getattr(self, hook.value) for hook in TRAINER_HOOKS if self.__overrides(hook.value)},
             fabric=lambda: self.fabric,
         )
+
+    def _hardy_view(self) -> TrainerView:
+        return self.__view
 
     def __check_ready(self) -> None:
         if "cfg" not in vars(self) or "rank_state" not in vars(self):
@@ -236,13 +250,14 @@ class Trainer:
                 "fit() and validate() cannot be called from a hook or a step. See trainer.validation.every_steps."
             )
 
-    def __conduct(self, work: Callable[[Session], T]) -> T:
-        session, self.__is_running = self._session(), True
+    def __run(self, work: Callable[[Session, Strategy], T]) -> T:
+        config, progress = self._hardy_config(), self.__view.progress
+        self.__is_running = True
         try:
-            result = session.conduct(lambda: work(session))
+            result = run_in_session(config, self.__run_dir, self.__place, self.__device, progress, work)
         finally:
             self.__is_running = False
-        self.__is_built = True
+        self.__has_model = True
         return result
 
     def __overrides(self, name: str) -> bool:
@@ -251,7 +266,7 @@ class Trainer:
     def __missing(self, name: str) -> UsageError:
         return UsageError(f"{type(self).__name__} must define {name}().")
 
-    def __sized(self, name: str) -> View:
+    def __sized(self, name: str) -> TrainerView:
         if not self.__view.has_data:
             raise Failed(
                 f"self.{name} is known only after train_dataloader(). Use it in configure_optimizers() or later."

@@ -20,13 +20,13 @@ Number = torch.Tensor | float
 
 
 def use_device(device: torch.device) -> None:
-    """Call this in every thread that touches the GPU. A new thread is on device 0, and would open a context there."""
+    """Make it this thread's GPU. A new thread is on device 0, and would open a context there."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
 
 def raise_if_broken(device: torch.device) -> None:
-    """After an ECC error or an assert, every CUDA call raises it. This one does not wait."""
+    """Raise the GPU's sticky error, such as an ECC error or an assert, without waiting for the GPU."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).query()
 
@@ -45,7 +45,7 @@ class Download:
         return self._tensors
 
     def collect(self) -> list[torch.Tensor]:
-        """For a download that a later wait has probably covered."""
+        """As `wait`, but with no sync if a later wait has already covered the download."""
         return self._tensors if all(event.query() for event in self._events) else self.wait()
 
 
@@ -95,7 +95,7 @@ class Uploader:
         """By the id of the tensor on the host: that tensor, so that the id stays its own, and its copy."""
 
     def send_ahead(self, batch: Any) -> None:
-        """On the training stream, where the copy runs while the host votes and launches the update."""
+        """Start a batch's copy on the training stream, where it runs while the host votes and launches the update."""
         earlier, self._ahead = self._ahead, {}
         with suppress(RuntimeError):  # Such as too little memory. The batch's own step will find that out.
             for tensor in _host_tensors(batch):
@@ -138,7 +138,7 @@ def copy_for_upload(batch: Any) -> Any:
 
 
 def _host_tensors(data: Any) -> Iterator[torch.Tensor]:
-    """Those that `Uploader.move` meets. An object with its own `to` decides about its own."""
+    """The tensors that `Uploader.move` will move. An object with its own `to` decides about its own."""
     if type(data) is torch.Tensor and data.is_cpu and data.layout is torch.strided:
         yield data
     elif isinstance(data, _Movable):

@@ -330,3 +330,5 @@ def test_a_slurm_job_that_the_release_submitted_is_requeued_and_finished_by_toda
         assert "is saved at step 10" in cluster.log(), "the release's progress is recognised"
         assert [start["step"] for start in events(cluster.folder / "run", "start")] == [0, 10]
         assert outcome(cluster.folder, new, ranks=1) == expected
+        cluster.env["PYTHONPATH"] = str(new)
+        cluster.check_commands("finished", job)

@@ -15,12 +15,11 @@ from omegaconf import OmegaConf
 
 from hardy.config.changes import OPERATIONAL
 from hardy.config.checking import DEFAULTS
-from hardy.config.credentials import hide_in_arguments
-from hardy.config.durations import parse_duration
 from hardy.config.loading import prepare
 from hardy.config.scalars import Unquoted
+from hardy.credentials import hide_in_arguments
+from hardy.durations import format_duration, parse_duration
 from hardy.errors import UsageError
-from hardy.text import span
 
 ROOT = Path(__file__).parents[2]
 
@@ -38,7 +37,7 @@ ROOT = Path(__file__).parents[2]
         ("12:00:00", 43200),
         ("2-01:00:30", 176430),
         ("01:00:00:05", 86405),
-        (span(18420), 18420),
+        (format_duration(18420), 18420),
     ],
 )
 def test_durations(text, seconds):

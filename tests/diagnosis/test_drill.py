@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 from diagnosis.desk import HERE, contents
 
-from hardy.diagnosis.drill.course import Drill
+from hardy.diagnosis.drill.runner import Drill
 from hardy.errors import Failed, UsageError
 from hardy.launch.flags import Program
 

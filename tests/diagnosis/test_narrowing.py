@@ -1,11 +1,10 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hardy.diagnosis.replay.isolation import Trouble
 from hardy.diagnosis.replay.narrowing import narrow
-from hardy.faults.verdicts import Problem
+from hardy.faults.failures import ErrorKind, Failure
 
-BAD, SMALL = (Trouble("error", Problem(f"{name}: x")) for name in ("Bad", "TooSmall"))
+BAD, SMALL = (Failure(ErrorKind.EXCEPTION, f"{name}: x") for name in ("Bad", "TooSmall"))
 
 
 @given(st.permutations(range(32)), st.lists(st.integers(1, 3), max_size=3), st.booleans())

@@ -60,7 +60,7 @@ def test_state_of_each_ranks_own_is_never_rescued_and_start_up_says_so(jobs):
     job = jobs(Counting)
     assert job.run(2, [kill(1, step=6)]).states == jobs(Counting).run(2).states
     assert resumed_at(job) == [4]
-    assert "none can save alone" in job.log
+    assert "no rescue checkpoint" in job.log
 
 
 def hold_the_gil(value):
@@ -73,9 +73,9 @@ def hold_the_gil(value):
         (hang(1, step=7), "Rank 1 hung in phase 'forward'"),
         (hang(0, "backward", step=7), "Rank 0 hung in phase 'backward'"),
         (hang(2, "after update", step=6), "Rank 2 hung in phase 'update'"),
-        (send(signal.SIGSTOP, 0, step=7), "Rank 0 has gone silent"),
-        (send(signal.SIGSTOP, 1, "after update", step=6), "Rank 1 has gone silent"),
-        (Fault("forward", hold_the_gil, 2, step=7), "Rank 2 has gone silent"),
+        (send(signal.SIGSTOP, 0, step=7), "Rank 0 has stopped responding"),
+        (send(signal.SIGSTOP, 1, "after update", step=6), "Rank 1 has stopped responding"),
+        (Fault("forward", hold_the_gil, 2, step=7), "Rank 2 has stopped responding"),
     ],
     ids=["forward", "backward", "update", "stopped", "stopped while dirty", "frozen"],
 )

@@ -4,7 +4,7 @@ import threading
 import time
 
 import pytest
-from checkpoints.tools import expose_storage
+from checkpoint.tools import expose_storage
 from harness import Toy, at, hang, kill, raises
 from torch import nn
 
@@ -25,10 +25,10 @@ class Rescued(Toy):
         return super().configure_model()
 
 
-def with_little_patience():
-    from hardy.loop import ending, rescue
+def with_short_timeouts():
+    from hardy.loop import rescue, shutdown
 
-    ending.PATIENCE_SECONDS = rescue.SILENCE_SECONDS = 3
+    shutdown.STALL_SECONDS = rescue.SILENCE_SECONDS = 3
     expose_storage()
 
 
@@ -54,7 +54,7 @@ def test_the_status_comes_first_and_a_blocked_rescue_is_given_up_on_the_default_
 )
 def test_when_the_rescuer_does_not_save_another_rank_does(jobs, fault):
     job = jobs(Rescued, **RARE_SAVES)
-    job.attempt(3, [kill(2, step=3), fault], before=with_little_patience)
+    job.attempt(3, [kill(2, step=3), fault], before=with_short_timeouts)
     assert (job.status["state"], job.status["checkpoint_step"]) == ("interrupted", 3)
     assert job.run(3).state == jobs(Rescued).run(3).state
     assert job.events("start")[1]["step"] == 3
@@ -62,9 +62,9 @@ def test_when_the_rescuer_does_not_save_another_rank_does(jobs, fault):
 
 def test_a_slow_rescue_that_gets_on_is_neither_given_up_nor_doubled(jobs):
     def slow_fetches():
-        from hardy.checkpoint.snapshot import DirectFetcher
+        from hardy.checkpoint.staging import DirectFetcher
 
-        with_little_patience()
+        with_short_timeouts()
         fetch = DirectFetcher.__call__
         DirectFetcher.__call__ = lambda self, tensor: (time.sleep(0.15), fetch(self, tensor))[1]
 

@@ -4,10 +4,15 @@ import sys
 
 import pytest
 import torch
-from checkpoints.tools import require
+from checkpoint.tools import require
 from gpu.tools import OnGpu, why_no_emulator
 
-SLOW_IMPORTS = ("harness.rank", "hardy.process.fabric", "hardy.integrations.lightning", "lightning.pytorch")
+SLOW_IMPORTS = (
+    "harness.rank",
+    "hardy.distributed.fabric",
+    "hardy.integrations.lightning",
+    "lightning.pytorch",
+)
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from checkpoints.tools import read_state
+from checkpoint.tools import read_state
 from gpu.tools import EMULATE
 from harness import at, kill
 from harness.rank import plain

@@ -7,13 +7,13 @@ import time
 
 import pytest
 import torch
-from checkpoints.tools import expose_storage, read_state
+from checkpoint.tools import expose_storage, read_state
 from gpu.tools import RARE_SAVES, OnGpu, Plain, emulator, occupy_gpu, on_gpu, resumed_at
 from harness import at, kill, send
 from harness.rank import fit
 
-from hardy.checkpoint.snapshot import DirectFetcher, Snapshot
-from hardy.process.gate import Gate
+from hardy.checkpoint.staging import DirectFetcher, StagingBuffer
+from hardy.state.lock import StateLock
 from hardy.transfers import Readback
 
 pytestmark = pytest.mark.cuda
@@ -41,8 +41,8 @@ def assorted():
 
 def test_the_copy_is_pinned_and_sees_the_last_update_but_not_the_next(in_a_rank):
     def check():
-        tensors, copier = assorted(), Snapshot(GPU, 1)
-        assert copier.make_room(tensors) and copier.fetch("weight").is_pinned()
+        tensors, copier = assorted(), StagingBuffer(GPU, 1)
+        assert copier.reserve(tensors) and copier.fetch("weight").is_pinned()
         for seconds in (
             0,
             3,
@@ -51,7 +51,7 @@ def test_the_copy_is_pinned_and_sees_the_last_update_but_not_the_next(in_a_rank)
             occupy_gpu(seconds)
             for tensor in tensors.values():
                 tensor += 1
-            copier.take(tensors, stable={"moment"})
+            copier.start_copy(tensors, stable={"moment"})
             assert not seconds or not torch.cuda.current_stream().query(), (
                 "The host has waited for the device."
             )
@@ -67,17 +67,17 @@ def test_the_copy_is_pinned_and_sees_the_last_update_but_not_the_next(in_a_rank)
 
 def test_a_rescue_can_read_the_gpu_while_the_training_thread_waits_for_it(in_a_rank):
     def check():
-        tensors, fetch, gate, fetched = assorted(), DirectFetcher(GPU), Gate(GPU), {}
+        tensors, fetch, lock, fetched = assorted(), DirectFetcher(GPU), StateLock(GPU), {}
         expected = {key: tensor.cpu() for key, tensor in tensors.items()}
         Readback([tensors["scalar"]]).wait()
-        with gate:
+        with lock:
             pass
         occupy_gpu(4)
         training = torch.cuda.current_stream()
 
         def rescue():
             time.sleep(0.5)
-            if gate.freeze(1) and gate.await_device(1):
+            if lock.freeze(1) and lock.wait_for_device(1):
                 fetched.update(
                     {key: fetch(tensor) for key, tensor in tensors.items()}, early=not training.query()
                 )
@@ -133,10 +133,10 @@ class Copying(Plain):
 
 def with_late_alarms():
     """A node that vanishes closes no sockets. By the alarm, the survivors' streams are stuck."""
-    from hardy.process.watchdog import Watchdog
+    from hardy.distributed.watchdog import Watchdog
 
-    sound = Watchdog.sound
-    Watchdog.sound = lambda watchdog, alarm: (time.sleep(1), sound(watchdog, alarm))[1]
+    raise_alarm = Watchdog.raise_alarm
+    Watchdog.raise_alarm = lambda watchdog, alarm: (time.sleep(1), raise_alarm(watchdog, alarm))[1]
 
 
 @pytest.mark.parametrize("lost", [0, 1])
@@ -148,10 +148,13 @@ def test_a_rescue_copies_on_a_stream_of_its_own_and_keeps_what_was_logged(gpu_jo
 
 def test_a_rank_that_is_lost_as_the_buffers_are_shared_costs_no_step(gpu_job):
     def expose_sharing():
-        from hardy.step.transaction import Transaction
+        from hardy.parallel.ddp import DDPStrategy
 
-        share = Transaction.share_buffers
-        Transaction.share_buffers = lambda self: (at("share", step=self._progress.step), share(self))[1]
+        sync = DDPStrategy.sync_buffers
+        DDPStrategy.sync_buffers = lambda self, buffers: (
+            at("share", step=self._context.progress.step),
+            sync(self, buffers),
+        )[1]
         with_late_alarms()
 
     job = gpu_job(Plain, **RARE_SAVES)
@@ -167,8 +170,8 @@ def test_a_kill_during_a_save_changes_nothing(gpu_job, calm):
 @pytest.mark.emulated
 def test_an_ecc_error_during_the_copy_commits_nothing(gpu_job, calm):
     def expose_copy():
-        complete = Snapshot.complete
-        Snapshot.complete = lambda self: (at("copy"), complete(self))[1]
+        complete = StagingBuffer.complete
+        StagingBuffer.complete = lambda self: (at("copy"), complete(self))[1]
 
     job = gpu_job()
     job.attempt(
@@ -182,12 +185,12 @@ def test_an_ecc_error_during_the_copy_commits_nothing(gpu_job, calm):
 @pytest.mark.parametrize("fits", [True, False], ids=["from a copy", "straight from the GPU"])
 def test_no_thread_opens_a_context_on_another_ranks_gpu(gpu_job, calm, fits):
     def note_contexts():
-        from hardy.checkpoint import integrity, snapshot, writer
+        from hardy.checkpoint import integrity, staging, writer
 
         integrity._BYTES_PER_THREAD = writer._BYTES_PER_WRITER = (
             16  # So that threads read, and all ranks write.
         )
-        snapshot.free_memory = lambda: fits << 40
+        staging.free_memory = lambda: fits << 40
         leave = os._exit
 
         def note_and_leave(code):

@@ -16,9 +16,10 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from hardy.record.history import read_events, read_json
-from hardy.record.journal import read_all
-from hardy.storage import open_folder
+from hardy.rundir.events import read_event_rows
+from hardy.rundir.journal import read_all
+from hardy.rundir.json_files import read_json
+from hardy.rundir.storage import open_folder
 from harness import rank as rank_module
 from harness.faults import Plan
 from harness.toy import DEFAULTS, Toy
@@ -207,7 +208,7 @@ class Job:
         return read_json(open_folder(self.run_dir), "status.json")
 
     def events(self, *kinds):
-        found = sorted(read_events(open_folder(self.run_dir)), key=lambda event: event["time"])
+        found = sorted(read_event_rows(open_folder(self.run_dir)), key=lambda event: event["time"])
         return [event for event in found if not kinds or event["kind"] in kinds]
 
     def metric(self, name):

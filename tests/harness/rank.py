@@ -12,7 +12,7 @@ import torch
 import torch._dynamo  # Every optimizer imports it.
 
 import hardy.trainer  # noqa: F401
-from hardy.attributes import Attributes
+from hardy.state.attributes import Attributes
 from harness import faults
 
 gc.freeze()
@@ -32,8 +32,7 @@ def plain(value):
 
 def fit(trainer):
     result = trainer.fit()
-    attributes = Attributes(vars(trainer), ())
-    attributes.managed += trainer.optimizers
+    attributes = Attributes(vars(trainer), managed=trainer.optimizers)
     state = {name: item.state_dict() for name, item in attributes.stateful().items()}
     state["optimizers"] = [
         getattr(optimizer, "optim", optimizer).state_dict() for optimizer in trainer.optimizers

@@ -14,8 +14,8 @@ from types import SimpleNamespace
 import pytest
 from harness import Fault, Toy, at, hang, kill, raises, send
 
-from hardy.record import loggers as loggers_module
-from hardy.record import wandb_files
+from hardy.reporting.loggers import manager as loggers_module
+from hardy.reporting.loggers import wandb_files
 
 NAMES = ("train/loss", "lr", "val/loss")
 
@@ -191,7 +191,7 @@ def test_one_step_that_a_logger_rejects_does_not_hold_up_the_rest(jobs):
 
 
 def impatient():
-    loggers_module.PATIENCE = 1.0
+    loggers_module.CALL_TIMEOUT = 1.0
 
 
 def test_a_logger_that_hangs_only_warns_and_the_same_command_sends_it_the_rest(jobs, undisturbed):

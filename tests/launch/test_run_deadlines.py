@@ -6,8 +6,8 @@ import psutil
 import pytest
 from launch.launching import until
 
-from hardy.launch.attempt import Attempt
-from hardy.launch.verdict import Ending
+from hardy.launch.local_ranks import LocalRanks
+from hardy.launch.restart_policy import RankExit
 
 
 class Watched:
@@ -16,7 +16,7 @@ class Watched:
     def __init__(self, reports):
         self.now, self.alive = 0.0, reports / "rank0.alive"
         self.process = psutil.Popen(["sleep", "300"])
-        self.attempt = Attempt({0: self.process.pid}, reports, lambda: self.now, shutdown_timeout=1800)
+        self.attempt = LocalRanks({0: self.process.pid}, reports, lambda: self.now, shutdown_timeout=1800)
 
     def at(self, now):
         self.now = now
@@ -48,8 +48,8 @@ def test_a_stopped_rank_is_killed_long_before_slow_work_would_be(rank, in_fit):
     assert not rank.at(0) and not rank.at(1000)
     rank.stop()
     assert not rank.at(1001) and not rank.at(1050)
-    [ending] = rank.at(1070)
-    assert ending.crashed and "stayed stopped" in ending.reason
+    [rank_exit] = rank.at(1070)
+    assert rank_exit.crashed and "stayed stopped" in rank_exit.reason
     assert rank.cause_of_death() == signal.SIGKILL
 
 
@@ -68,7 +68,7 @@ def test_only_a_survivor_inside_fit_gets_time_to_save(rank, in_fit, seconds, cau
     if in_fit:
         rank.alive.write_text("3600")
     rank.at(0)
-    rank.attempt.rank_ended(Ending(1, "other", 0, -9, crashed=True))
+    rank.attempt.rank_ended(RankExit(1, "other", 0, -9, crashed=True))
     rank.at(seconds)
     assert rank.cause_of_death() == cause
 

@@ -51,5 +51,5 @@ def test_wrong_usage_names_the_fix(flags, advice):
     ],
 )
 def test_where_nodes_meet(flags, expected):
-    meeting = parse_flags([*flags.split(), __file__]).meeting
-    assert (meeting.host, meeting.port, meeting.node_rank, meeting.is_host) == expected
+    found = parse_flags([*flags.split(), __file__]).rendezvous
+    assert (found.host, found.port, found.node_rank, found.is_host) == expected

@@ -48,7 +48,7 @@ def test_a_lone_rank_that_is_stopped_is_killed_and_restarted(site):
             os.kill(os.getpid(), signal.SIGSTOP)
         leave_fit()
     """)
-    assert "no sign of life" in site.start("train.py").expect(0).output
+    assert "sent no heartbeat" in site.start("train.py").expect(0).output
     assert site.notes("fit", attempt=1)
 
 

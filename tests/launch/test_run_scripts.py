@@ -10,7 +10,7 @@ import torch
 
 from hardy import compat
 from hardy.launch.flags import Program
-from hardy.launch.imports import Imports
+from hardy.launch.forkserver.imports import Imports
 
 SHOW_SELF = """
     import json, sys

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from hardy.cli import main
-from hardy.launch.reactor import import_torch
+from hardy.launch.event_loop import import_torch
 
 del sys.path[0]  # This folder. Each launch brings its own path.
 import_torch()

@@ -8,8 +8,8 @@ from harness import Samples, Toy, at, kill, rank
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
-from hardy.data.plan import Share
-from hardy.data.stream_reading import StreamReader, StreamTask, keeps_own_state
+from hardy.data.stream_reader import StreamReader, StreamTask, keeps_own_state
+from hardy.distributed.placement import DataRank
 
 pytestmark = pytest.mark.xdist_group("huggingface")
 
@@ -119,7 +119,7 @@ def pipelines():
 def read_on(stream, first, state):
     reader, parts = StreamReader(DataLoader(stream, 3)), []
     while not parts or not parts[-1].has_ended:
-        task = StreamTask(1, 0, first + len(parts), 1, Share(), False, (first, state))
+        task = StreamTask(1, 0, first + len(parts), 1, DataRank(), False, (first, state))
         parts.append(reader.read(task, lambda _: None).data)
     return [[data["index"].tolist() for data, *_ in part.kept] for part in parts], parts
 

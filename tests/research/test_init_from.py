@@ -15,12 +15,12 @@ from omegaconf import OmegaConf
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from hardy.checkpoint.weights import initialise, read_weights
+from hardy.checkpoint.weights import load_matching, read_weights
 from hardy.errors import UsageError
 
 
 def load(model, path):
-    return initialise(model, read_weights(str(path)), str(path))
+    return load_matching(model, read_weights(str(path)), str(path))
 
 
 def prefixed(prefix, weights):

@@ -137,7 +137,7 @@ def test_uneven_shards_are_read_whole_and_not_sharded_again(jobs, kind, workers,
     expected = calm.run(2).state
     assert seen(calm) == seen(calm, 1) == list(range(39))
     assert "already sharded" in notices(calm)
-    assert "none can save alone" in notices(calm)
+    assert "no rescue checkpoint" in notices(calm)
     assert killed.run(2, [kill(1, "after update", step=6)]).state == expected
 
 

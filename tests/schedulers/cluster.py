@@ -92,6 +92,15 @@ class Cluster:
         assert done.returncode == 2, done
         return done.stderr
 
+    def check_commands(self, state, job):
+        """What a user on the login node is told about the run."""
+        name = f"{self._script.stem} job {job}"
+        shown = self.user("hardy", "status", "run").stdout
+        assert state in shown and name in shown, shown
+        assert "start" in self.user("hardy", "events", "run").stdout
+        self.user("hardy", "report", "run", "-o", "report.html")
+        assert name in (self.folder / "report.html").read_text()
+
     def switch_on(self, name):
         (self.folder / name).touch()
 

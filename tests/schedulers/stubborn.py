@@ -3,7 +3,7 @@
 import signal
 import time
 
-from hardy.process.scheduler import current_job
+from hardy.cluster import current_job
 
 if current_job().requeued:
     print("finished after a requeue")

@@ -1,12 +1,15 @@
 import json
 import os
 import shutil
-from dataclasses import asdict
 
 import pytest
 
+from hardy.cluster import Job, current_job, job_deadline, job_has_ended
+from hardy.errors import RunState
 from hardy.launch import requeue
-from hardy.process.scheduler import Job, current_job, job_deadline, job_has_ended
+from hardy.rundir.events import EndEvent, EventKind, StartEvent
+from hardy.rundir.status import Owner, Status, write_status
+from hardy.rundir.storage import open_folder
 
 
 @pytest.fixture(autouse=True)
@@ -29,15 +32,19 @@ class Allocations:
 
     def attempt(self, state, step, *, run="run", job="7", hosts=("a", "b"), culprit=None):
         self._clock += 1
-        folder, owner = self.root / run, asdict(Job("slurm", job, False, None))
-        common = {"attempt": self._clock, "time": self._clock}
-        events = [common | {"kind": "start", "job": owner, "hosts": hosts, "fresh": not folder.exists()}]
+        folder, now = open_folder(self.root / run), self._clock
+        started_by, is_new = Job("slurm", job, False, None), not folder.names()
+        events = [
+            StartEvent(EventKind.START, attempt=now, time=now, job=started_by, hosts=hosts, fresh=is_new)
+        ]
         if state != "running":
-            events.append(common | {"kind": "end", "crashed": culprit is not None, "culprit": culprit})
-        (folder / "events").mkdir(parents=True, exist_ok=True)
-        (folder / "events" / f"{self._clock}.jsonl").write_text("\n".join(map(json.dumps, events)))
-        status = {"state": state, "checkpoint_step": step, "time": self._clock, "owner": {"job": job}}
-        (folder / "status.json").write_text(json.dumps(status))
+            events.append(
+                EndEvent(EventKind.END, attempt=now, time=now, crashed=culprit is not None, culprit=culprit)
+            )
+        folder.write(
+            f"events/{now}.jsonl", "\n".join(json.dumps(event.to_row()) for event in events).encode()
+        )
+        write_status(folder, Status(RunState(state), checkpoint_step=step, time=now, owner=Owner(job=job)))
         self.note.write_text(f"{folder}\n")
 
     def end(self, code):

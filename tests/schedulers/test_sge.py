@@ -35,6 +35,7 @@ def test_two_hosts_pass_a_time_limit_and_a_suspension_exactly(cluster):
     assert cluster.log().count(f"rescheduling job {job}") == reschedules(cluster) >= 2
     (result,) = cluster.results()
     assert (result["weights"], result["arguments"]) == (undisturbed_weights(2), AWKWARD_ARGUMENTS)
+    cluster.check_commands("finished", job)
 
 
 @scenario("sge", mostly_waits=True)
@@ -104,7 +105,7 @@ def test_requests_are_checked_against_the_cluster(cluster):
 @scenario("sge")
 def test_grid_engine_is_asked_for_the_tighter_of_the_jobs_and_the_queues_limit(cluster):
     cluster.admin("qconf", "-mattr", "queue", "s_rt", "0:30:0", "all.q")
-    ask = "python -c 'from hardy.process.scheduler import *; print(job_deadline())'; qstat -xml -u tester"
+    ask = "python -c 'from hardy.cluster import *; print(job_deadline())'; qstat -xml -u tester"
     (cluster.folder / "ask.sh").write_text(ask)
     for request, limit in (("h_rt=0:10:0", 600), ("h_rt=9000", 1800)):
         options = ["-sync", "y", "-cwd", "-V", "-j", "y", "-o", f"{limit}.out", "-S", "/bin/bash"]

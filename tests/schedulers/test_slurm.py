@@ -38,6 +38,7 @@ def test_two_nodes_pass_a_time_limit_a_preemption_and_a_node_failure_exactly(clu
     assert "SIGTERM" in cluster.end_of(second)["message"]
 
     third = cluster.wait_for_training(second["attempt"])
+    cluster.check_commands("running", job)
     assert third["step"] == cluster.end_of(second)["step"]
     cluster.crash(third["hosts"][1])
     cluster.wait_for("the survivor's save", lambda: cluster.end_of(third)["crashed"])
@@ -51,6 +52,7 @@ def test_two_nodes_pass_a_time_limit_a_preemption_and_a_node_failure_exactly(clu
     assert "is saved at step" in cluster.log(), "progress is recognised"
     assert [result["weights"] for result in cluster.results()] == [undisturbed_weights(2)]
     assert cluster.log().count(f"requeueing job {job}") >= 2, "the log is appended to"
+    cluster.check_commands("finished", job)
 
 
 @scenario("slurm", mostly_waits=True)
@@ -148,14 +150,12 @@ def test_a_failing_setup_line_ends_the_job(cluster):
 
 @scenario("slurm")
 def test_slurm_is_asked_for_the_deadline_and_whether_a_job_has_ended(cluster):
-    ask = "from hardy.process.scheduler import *; import os; job = os.environ['SLURM_JOB_ID']; "
+    ask = "from hardy.cluster import *; import os; job = os.environ['SLURM_JOB_ID']; "
     ask += "print(job, int(job_deadline()), job_has_ended('slurm', job))"
     squeue = "SLURM_TIME_FORMAT=%s squeue -h -j $SLURM_JOB_ID -o %e"
     answer = cluster.user("srun", "--time=10", "bash", "-c", f'python -c "{ask}"; {squeue}').stdout
     job, deadline, has_ended, end_time = answer.split()
     assert (deadline, has_ended) == (end_time, "False")
     ending(cluster, job)
-    ask = (
-        f"from hardy.process.scheduler import *; print([job_has_ended('slurm', j) for j in ('{job}', '99')])"
-    )
+    ask = f"from hardy.cluster import *; print([job_has_ended('slurm', j) for j in ('{job}', '99')])"
     assert cluster.user("python", "-c", ask).stdout == "[True, False]\n"

@@ -8,9 +8,9 @@ from schedulers.cluster import AWKWARD_ARGUMENTS, EXAMPLES
 
 import hardy.launch
 from hardy.cli import main
-from hardy.launch.scheduler_client import job_environment
+from hardy.launch.schedulers.commands import job_environment
 
-TEMPLATES = Path(hardy.launch.__file__).parent / "templates"
+TEMPLATES = Path(hardy.launch.__file__).parent / "schedulers/templates"
 both = pytest.mark.parametrize("scheduler", ["slurm", "sge"])
 
 

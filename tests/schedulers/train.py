@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import hardy
-from hardy.process.scheduler import current_job
+from hardy.cluster import current_job
 
 
 class Steered(hardy.Trainer):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from hardy.checkpoint import manifest
 from hardy.errors import UsageError
-from hardy.storage import Folder, open_folder
-from hardy.text import some
+from hardy.rundir.storage import Folder, open_folder
+from hardy.text import abbreviate
 
 _NAME = re.compile(r"step-(\d{8,})(?:-([0-9a-f]{6})-(\d+)\.(\d+))?(-best)?(-milestone)?", re.ASCII)
 _UNFINISHED, _SET_ASIDE = ".unfinished-", ".set-aside-"
@@ -15,7 +15,7 @@ _UNFINISHED, _SET_ASIDE = ".unfinished-", ".set-aside-"
 
 @dataclass(frozen=True, order=True)
 class Name:
-    """Later checkpoints sort later, by no clock. No name is ever used twice."""
+    """A checkpoint folder's name. Later checkpoints sort later, by no clock. No name is ever used twice."""
 
     step: int
     attempt: int
@@ -48,7 +48,7 @@ class Listing:
 
 
 class Catalog:
-    """A marker beside a folder says that it is being written or deleted.
+    """A run's checkpoint folders. A marker beside a folder says that it is being written or deleted.
 
     That tells a save that was cut short, which is swept away, from a checkpoint that has lost its
     manifest, which is damage. It needs no rename, which object stores lack.
@@ -61,7 +61,7 @@ class Catalog:
         return self.root / str(name)
 
     def list(self, hint: str | None = None) -> Listing:
-        """`hint` names a checkpoint that a stale listing may not show yet."""
+        """Sort the folders by their state. `hint` names a checkpoint that a stale listing may not show yet."""
         entries = self.root.stored_names()
 
         def named(prefix: str) -> set[Name]:
@@ -125,7 +125,7 @@ def find(location: str) -> Folder | Catalog:
 
 
 def _steps_in(folder: Folder) -> Folder | None:
-    """Where `checkpoints` is a link to a larger disk, following it leads to a folder of any name."""
+    """The folder itself, if it holds checkpoints. `checkpoints` may be a link to a folder of any name."""
     names = folder.names()
     return folder if "checkpoints" not in names and any(map(Name.parse, names)) else None
 
@@ -147,7 +147,7 @@ def locate(location: str, which: str | int = "latest") -> list[Folder]:
     if not (names := found.list().usable[::-1]):
         raise no_checkpoint(found.run)
     if not (chosen := [name for name in names if _is_meant(name, which)]):
-        steps = some(sorted({name.step for name in names}), 20)
+        steps = abbreviate(sorted({name.step for name in names}), 20)
         wanted = (
             "best checkpoint (trainer.checkpoint.monitor picks one)" if which == "best" else f"step {which}"
         )
@@ -161,9 +161,9 @@ def _is_meant(name: Name, which: str | int) -> bool:
 
 def no_checkpoint(folder: Folder) -> UsageError:
     if inside := folder.names():
-        there = f"It holds: {some(inside)}."
+        there = f"It holds: {abbreviate(inside)}."
     elif beside := folder.parent.names():
-        there = f"It is missing or empty; beside it are: {some(beside)}."
+        there = f"It is missing or empty; beside it are: {abbreviate(beside)}."
     else:
         there = "It is missing or empty, and so is the folder above it."
     return UsageError(

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from xxhash import xxh3_128
 
 from hardy.checkpoint import manifest
-from hardy.checkpoint.manifest import Damaged, Slice
-from hardy.storage import Folder
+from hardy.checkpoint.manifest import Slice
+from hardy.errors import DamagedCheckpoint
+from hardy.rundir.storage import Folder
 
 CHUNK = 1 << 20
 """Small enough to be hashed while it is still in the cache."""
@@ -21,7 +22,7 @@ SliceReader = Callable[[str, Slice, memoryview | None], None]
 
 
 class Contents:
-    """Raises Damaged for what is not as it was written, and OSError for what cannot be read now."""
+    """A checkpoint's files. Damage raises DamagedCheckpoint, and what cannot be read now raises OSError."""
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
@@ -35,14 +36,14 @@ class Contents:
         """Sizes and headers: all but the tensors' own bytes."""
         for name, file in self.manifest.files.items():
             if self.folder.is_link(name):
-                raise Damaged(f"{name} is a link, which could lead out of the folder")
+                raise DamagedCheckpoint(f"{name} is a link, which could lead out of the folder")
             if (size := self.folder.size(name)) is None:
-                raise Damaged(f"{name} is missing")
+                raise DamagedCheckpoint(f"{name} is missing")
             if size != file.size:
-                raise Damaged(f"{name} has {size} bytes, not {file.size}")
+                raise DamagedCheckpoint(f"{name} has {size} bytes, not {file.size}")
             with self._open(name, read_ahead=False) as stream:
                 if _checksum(stream, 0, file.header_size, None) != file.header_checksum:
-                    raise Damaged(f"the header of {name} does not match its checksum")
+                    raise DamagedCheckpoint(f"the header of {name} does not match its checksum")
 
     def verify(self) -> None:
         """Read everything, and keep nothing."""
@@ -55,7 +56,10 @@ class Contents:
         self.for_each(self.manifest.tensors, check)
 
     def for_each(self, keys: Iterable[str], action: Callable[[str, SliceReader], object]) -> None:
-        """Each thread takes one stretch of the files, and reads it in order."""
+        """Call `action` for each tensor, in several threads.
+
+        Each thread takes one stretch of the files, and reads it in order.
+        """
 
         def work_through(stretch: list[str]) -> None:
             with self.reading() as read:
@@ -78,7 +82,7 @@ class Contents:
 
     @contextmanager
     def reading(self) -> Iterator[SliceReader]:
-        """For one thread. It holds one file open at a time."""
+        """A function that reads slices, for one thread. It holds one file open at a time."""
         streams: dict[str, io.RawIOBase] = {}
 
         def close() -> None:
@@ -91,7 +95,7 @@ class Contents:
                 streams[part.file] = self._open(part.file)
             size = self.manifest.tensors[key].bytes_of(part)
             if _checksum(streams[part.file], part.start, size, into) != part.checksum:
-                raise Damaged(f"'{key[:200]}' in {part.file} does not match its checksum")
+                raise DamagedCheckpoint(f"'{key[:200]}' in {part.file} does not match its checksum")
 
         try:
             yield read
@@ -102,7 +106,7 @@ class Contents:
         try:
             return self.folder.open(name, read_ahead=read_ahead)
         except FileNotFoundError:
-            raise Damaged(f"{name} is missing") from None
+            raise DamagedCheckpoint(f"{name} is missing") from None
 
 
 def _checksum(stream: io.RawIOBase, start: int, size: int, into: memoryview | None) -> str:

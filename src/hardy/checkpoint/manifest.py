@@ -5,14 +5,14 @@ import math
 import re
 import secrets
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
-from hardy.errors import Failed
-from hardy.storage import Folder
+from hardy.errors import DamagedCheckpoint, Failed
+from hardy.rundir.storage import Folder
+from hardy.state.source import tensor_keys
 
 NAME = "manifest.json"
 VERSION = 1
@@ -27,10 +27,6 @@ ITEM_BYTES = (
 # Every version keeps this first line, so that damage can be told from a newer format.
 _FIRST_LINE = re.compile(rb'\{"checksum": "([0-9a-f]{32})",\n')
 _FILE_NAME = re.compile(r"[\w-][\w.-]{0,200}\.safetensors", re.ASCII)
-
-
-class Damaged(Failed):
-    """The checkpoint is not what was written."""
 
 
 class TooNew(Failed):
@@ -56,7 +52,7 @@ class Slice:
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorInfo:
     dtype: str
     shape: list[int]
     order: list[int]
@@ -74,7 +70,7 @@ class Manifest:
     about: dict[str, Any]
     """The config and the data layout."""
     files: dict[str, File]
-    tensors: dict[str, Entry]
+    tensors: dict[str, TensorInfo]
     state: dict[str, Any]
     ranks: list[Any]
     """Each rank's own state."""
@@ -91,9 +87,9 @@ def dump(manifest: Manifest) -> bytes:
 def read(folder: Folder) -> Manifest:
     size = folder.size(NAME)
     if size is None or folder.is_link(NAME):
-        raise Damaged(f"{NAME} is missing" if size is None else f"{NAME} is a link")
+        raise DamagedCheckpoint(f"{NAME} is missing" if size is None else f"{NAME} is a link")
     if size > MOST_BYTES:
-        raise Damaged(f"{NAME} has {size >> 20} MiB, and hardy writes none over {MOST_BYTES >> 20}")
+        raise DamagedCheckpoint(f"{NAME} has {size >> 20} MiB, and hardy writes none over {MOST_BYTES >> 20}")
     return parse(folder.read(NAME), str(folder))
 
 
@@ -102,7 +98,7 @@ def parse(data: bytes, where: str) -> Manifest:
     if first is None or xxh3_128_hexdigest(memoryview(data)[first.end() :]) != first.group(1).decode():
         claimed = re.search(rb'"version": (\d{1,9})', data[:200])
         newer = claimed and int(claimed.group(1)) > VERSION
-        raise Damaged(
+        raise DamagedCheckpoint(
             f"{NAME} does not match its checksum" + (", and claims a newer format" if newer else "")
         )
     try:
@@ -124,23 +120,12 @@ def parse(data: bytes, where: str) -> Manifest:
         )
         _check(manifest)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-        raise Damaged(f"{NAME} is malformed ({type(error).__name__}: {str(error)[:200]})") from None
+        raise DamagedCheckpoint(f"{NAME} is malformed ({type(error).__name__}: {str(error)[:200]})") from None
     return manifest
 
 
-def tensor_keys(tree: Any) -> Iterator[str]:
-    """The tensors that a part of the state refers to."""
-    stack = [tree]
-    while stack:
-        node = stack.pop()
-        if isinstance(node, dict) and node.get("$") == "tensor":
-            yield node.get("is", "")
-        elif isinstance(node, dict | list):
-            stack += node.values() if isinstance(node, dict) else node
-
-
-def _entry(slices: list[dict[str, Any]], **fields: Any) -> Entry:
-    return Entry(**fields, slices=[Slice(**part) for part in slices])
+def _entry(slices: list[dict[str, Any]], **fields: Any) -> TensorInfo:
+    return TensorInfo(**fields, slices=[Slice(**part) for part in slices])
 
 
 def _is_count(value: Any) -> bool:
@@ -157,7 +142,7 @@ def _expect(holds: object, what: str) -> None:
         raise ValueError(f"{what} is not valid")
 
 
-def _is_tiled(entry: Entry) -> bool:
+def _is_tiled(entry: TensorInfo) -> bool:
     """Whether the slices cover each element once, so that a load leaves no memory unwritten.
 
     Comparing all pairs could take for ever. Instead the axes are stretched at random, and the volumes must
@@ -177,7 +162,10 @@ def _is_tiled(entry: Entry) -> bool:
 
 
 def _check(manifest: Manifest) -> None:
-    """The slices must tile the files exactly, so that a load allocates no more than the files hold."""
+    """Validate a manifest.
+
+    The slices must tile the files exactly, so that a load allocates no more than the files hold.
+    """
     _expect(_is_count(manifest.step) and type(manifest.ranks) is list, "the step or the list of ranks")
     _expect(type(manifest.about) is dict and type(manifest.state) is dict, "the state")
     for key in tensor_keys([manifest.state, manifest.ranks]):

@@ -5,23 +5,36 @@ from typing import Any
 
 import torch
 
-from hardy.checkpoint import codec
 from hardy.checkpoint.integrity import Contents, SliceReader
-from hardy.checkpoint.manifest import Slice, tensor_keys
+from hardy.checkpoint.manifest import Slice
 from hardy.checkpoint.tensor_files import raw_bytes
+from hardy.state import codec
+from hardy.state.source import tensor_keys
 from hardy.transfers import use_device
 
 _CPU = torch.device("cpu")
 
 
 class Checkpoint(Contents):
+    """A checkpoint folder as a `StateSource`."""
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    @property
+    def replicated(self) -> dict[str, Any]:
+        return self.manifest.state
+
+    @property
+    def ranks(self) -> list[Any]:
+        return self.manifest.ranks
+
+    def shape_of(self, key: str) -> list[int]:
+        return self.manifest.tensors[key].shape
+
     def load(
         self, tree: Any, into: Mapping[str, torch.Tensor] | None = None, device: torch.device = _CPU
     ) -> Any:
-        """Decode a part of the manifest's state. Tensors in `into`, by key, are filled in place.
-
-        A tensor that was saved from a GPU goes to `device`.
-        """
         self.check_files()
         found, targets = {}, into or {}
 

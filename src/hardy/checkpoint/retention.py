@@ -1,13 +1,13 @@
-"""Which checkpoints may go, and removing them."""
+"""Which checkpoints to keep, and deleting the rest."""
 
 from collections.abc import Callable, Sequence
 
 from hardy.checkpoint.catalog import Catalog, Listing, Name
-from hardy.checkpoint.ownership import Ownership
+from hardy.rundir.ownership import Ownership
 
 
 def surplus(names: Sequence[Name], keep: int, run_id: str) -> list[Name]:
-    """What retention lets go. One that was copied in from another run is never among them."""
+    """The checkpoints to delete. One that was copied in from another run is never among them."""
     own = sorted(name for name in names if name.run_id == run_id)
     last_of_step = list({name.step: name for name in own}.values())
     kept = {*last_of_step[-keep:], *[name for name in own if name.is_best][-1:]}
@@ -16,7 +16,7 @@ def surplus(names: Sequence[Name], keep: int, run_id: str) -> list[Name]:
 
 
 class Retention:
-    """For rank 0. Nothing that goes wrong here is worth more than a warning."""
+    """Deletes old and unfinished checkpoints, on rank 0. Whatever goes wrong here is only a warning."""
 
     def __init__(
         self, catalog: Catalog, ownership: Ownership, keep: int, warn: Callable[[str], None]
@@ -29,7 +29,7 @@ class Retention:
             self._sweep(listing, serial)
 
     def prune(self, good_step: int, committed: Name | None = None) -> None:
-        """After a commit or a load. A checkpoint of a later step is not known to be good, and displaces none."""
+        """Apply `keep`, after a commit or a load. A checkpoint of a later step may be bad, and displaces none."""
         if listing := self._list(committed):
             self._sweep(listing, committed.serial if committed else 0)
             known = [name for name in listing.usable if name.step <= good_step]

@@ -16,10 +16,10 @@ from typing import BinaryIO
 import torch
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
-from hardy.checkpoint.codec import DTYPE_NAMES
 from hardy.checkpoint.integrity import CHUNK
-from hardy.checkpoint.manifest import ITEM_BYTES, Entry, File, Slice
-from hardy.storage import Folder
+from hardy.checkpoint.manifest import ITEM_BYTES, File, Slice, TensorInfo
+from hardy.rundir.storage import Folder
+from hardy.state.codec import DTYPE_NAMES
 
 _PAGE = 4096
 _WRITE_BACK_BYTES = 16 << 20
@@ -44,22 +44,24 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
 
 
 def in_file_order(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Wider types first, which leaves every entry aligned with no padding."""
+    """Sort wider types first, which leaves every entry aligned with no padding."""
     return dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
 
 
-def describe(tensor: torch.Tensor) -> Entry:
-    return Entry(DTYPE_NAMES[tensor.dtype], list(tensor.shape), memory_order(tensor), tensor.device.type, [])
+def describe(tensor: torch.Tensor) -> TensorInfo:
+    return TensorInfo(
+        DTYPE_NAMES[tensor.dtype], list(tensor.shape), memory_order(tensor), tensor.device.type, []
+    )
 
 
 def write_file(
     folder: Folder,
     name: str,
-    entries: Mapping[str, Entry],
+    entries: Mapping[str, TensorInfo],
     fetch: Callable[[str], torch.Tensor],
     memory: memoryview | None = None,
-) -> tuple[File, dict[str, Entry]]:
-    """`fetch` gives each entry's data in turn, as a contiguous CPU tensor.
+) -> tuple[File, dict[str, TensorInfo]]:
+    """Write a file. `fetch` gives each entry's data in turn, as a contiguous CPU tensor.
 
     If those tensors lie end to end from the start of a page, `memory` is all of them.
     """
@@ -73,12 +75,12 @@ def write_file(
             for key, entry in entries.items():
                 data = raw_bytes(fetch(key))
                 part = Slice(name, position, [0] * len(entry.shape), entry.shape, take(data))
-                written[key] = Entry(entry.dtype, entry.shape, entry.order, entry.device, [part])
+                written[key] = TensorInfo(entry.dtype, entry.shape, entry.order, entry.device, [part])
                 position += len(data)
     return File(position, len(head), xxh3_128_hexdigest(head)), written
 
 
-def _header(entries: Mapping[str, Entry], alignment: int) -> bytes:
+def _header(entries: Mapping[str, TensorInfo], alignment: int) -> bytes:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for key, entry in entries.items():
@@ -121,7 +123,7 @@ def _all_at_once(file: BinaryIO, memory: memoryview) -> Iterator[Callable[[memor
 
 
 def _write_uncached(descriptor: int, memory: memoryview) -> None:
-    """A copy into the page cache would take a core from training, and as much memory again."""
+    """Write with O_DIRECT. A copy into the page cache would take a core from training, and as much memory."""
     flags, done = fcntl.fcntl(descriptor, fcntl.F_GETFL), 0
     whole_pages = memory[: len(memory) // _PAGE * _PAGE]
     try:

@@ -12,14 +12,13 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from hardy.attributes import plain_name
 from hardy.checkpoint import manifest
 from hardy.checkpoint.catalog import locate
-from hardy.checkpoint.manifest import Damaged
 from hardy.checkpoint.reader import Checkpoint
-from hardy.errors import Failed, UsageError
-from hardy.storage import Folder, open_folder
-from hardy.text import some
+from hardy.errors import DamagedCheckpoint, Failed, UsageError
+from hardy.rundir.storage import Folder, open_folder
+from hardy.state.attributes import plain_name
+from hardy.text import abbreviate
 
 _NESTS = ("state_dict", "model_state_dict", "model", "module")
 _SHARD_INDEX = "model.safetensors.index.json"
@@ -28,7 +27,7 @@ _SHARD_INDEX = "model.safetensors.index.json"
 def attribute_state(checkpoint: Checkpoint, attribute: str = "model") -> dict[str, Any]:
     saved = checkpoint.manifest.state.get("attributes")
     if not isinstance(saved, dict) or not isinstance(saved.get(attribute), dict):
-        there = some(list(saved)) if isinstance(saved, dict) and saved else "nothing"
+        there = abbreviate(list(saved)) if isinstance(saved, dict) and saved else "nothing"
         raise UsageError(f"{checkpoint.folder} holds no '{attribute}'. It holds: {there}.")
     return dict(checkpoint.load(saved[attribute]))
 
@@ -54,7 +53,7 @@ def read_weights(location: str) -> dict[str, torch.Tensor]:
         folder = locate(location)[0]
         try:
             found = attribute_state(Checkpoint(folder))
-        except Damaged as error:
+        except DamagedCheckpoint as error:
             raise Failed(
                 f"{folder} is damaged: {error}. Name another checkpoint in trainer.init_from."
             ) from None
@@ -81,14 +80,14 @@ def _read_file(file: Folder) -> Any:
                 else safetensors.torch.load(file.read(""))
             )
         with file.open() as stream:
-            stand_ins = []
+            placeholders = []
             if zipfile.is_zipfile(stream):
                 # A Lightning checkpoint holds its hyperparameters' classes. None is imported or called.
                 stream.seek(0)
                 names = torch.serialization.get_unsafe_globals_in_checkpoint(stream)  # type: ignore[arg-type]
-                stand_ins = [(_stand_in(name), name) for name in names]
+                placeholders = [(_placeholder(name), name) for name in names]
             stream.seek(0)
-            with torch.serialization.safe_globals(stand_ins):  # type: ignore[arg-type]
+            with torch.serialization.safe_globals(placeholders):  # type: ignore[arg-type]
                 return torch.load(stream, map_location="cpu", weights_only=True)  # type: ignore[arg-type]
     except (
         pickle.UnpicklingError,
@@ -107,7 +106,7 @@ def _read_file(file: Folder) -> Any:
         ) from None
 
 
-def _stand_in(name: str) -> type:
+def _placeholder(name: str) -> type:
     # torch's loader puts items only into the plain kinds of dict.
     body: dict[str, Any] = {"__new__": lambda *_: OrderedDict()} if name.lower().endswith("dict") else {}
     return type("Ignored", (_Ignored,), body)
@@ -121,7 +120,7 @@ class _Ignored:
         pass
 
 
-def initialise(model: nn.Module, weights: Mapping[str, torch.Tensor], source: str) -> str:
+def load_matching(model: nn.Module, weights: Mapping[str, torch.Tensor], source: str) -> str:
     """Load what fits, and return an account of it."""
     live = model.state_dict()
     own = {plain_name(key): key for key in live}
@@ -132,8 +131,8 @@ def initialise(model: nn.Module, weights: Mapping[str, torch.Tensor], source: st
     }
     if not fitting:
         raise UsageError(
-            f"No tensor in {source} fits the model. The file has {some(list(weights), 4)}; "
-            f"the model has {some(list(own), 4)}."
+            f"No tensor in {source} fits the model. The file has {abbreviate(list(weights), 4)}; "
+            f"the model has {abbreviate(list(own), 4)}."
         )
     model.load_state_dict({own[name]: tensor for name, tensor in fitting.items()}, strict=False)
     filled = {live[own[name]].data_ptr() for name in fitting}  # A tied weight is filled with its twin.
@@ -146,7 +145,9 @@ def initialise(model: nn.Module, weights: Mapping[str, torch.Tensor], source: st
         "Not in the model": [key for key in weights if key not in named],
     }
     lines = [f"Loaded {len(fitting)} of the model's {len(own)} tensors from {source}."]
-    return "\n  ".join(lines + [f"{what}: {some(names, 50)}" for what, names in unmatched.items() if names])
+    return "\n  ".join(
+        lines + [f"{what}: {abbreviate(names, 50)}" for what, names in unmatched.items() if names]
+    )
 
 
 def _renamings(weights: Mapping[str, torch.Tensor], own: Mapping[str, str]) -> list[dict[str, str]]:

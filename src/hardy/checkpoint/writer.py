@@ -2,36 +2,37 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from hardy.checkpoint import manifest
 from hardy.checkpoint.catalog import Catalog, Name
-from hardy.checkpoint.manifest import Entry, File, Manifest
-from hardy.checkpoint.ownership import Ownership, Replaced
-from hardy.checkpoint.retrying import persist
-from hardy.checkpoint.state import is_finite
+from hardy.checkpoint.manifest import File, Manifest, TensorInfo
+from hardy.checkpoint.storage_errors import retry_io
 from hardy.checkpoint.tensor_files import write_file
+from hardy.distributed.peers import Peers
 from hardy.errors import HardyError
-from hardy.faults.verdicts import is_permanent
-from hardy.process.peers import Peers
+from hardy.faults.classification import is_permanent
+from hardy.records import StrEnum, from_json, to_json
+from hardy.rundir.ownership import Ownership, Replaced
+from hardy.tensors import is_finite
 from hardy.text import redact
 
 _BYTES_PER_WRITER = 64 << 20
 
 
 @dataclass(frozen=True)
-class Order:
+class WriteRequest:
     """One rank's part in a save."""
 
     name: Name
     about: dict[str, Any]
-    shared: dict[str, Any] | None
+    replicated: dict[str, Any] | None
     """The state tree, on the one rank whose copy counts."""
     own: Any
-    entries: dict[str, Entry]
+    entries: dict[str, TensorInfo]
     fetch: Callable[[str], torch.Tensor]
     weights: set[str]
     memory: memoryview | None = None
@@ -40,19 +41,34 @@ class Order:
     """Called before each try at the storage."""
 
 
+class WriteStatus(StrEnum):
+    SAVED = "saved"
+    OUTAGE = "outage"
+    REFUSED = "refused"
+    """By a full disk, say, or for want of permission."""
+    BAD_WEIGHTS = "bad weights"
+    REPLACED = "replaced"
+    """Another job has taken the run over."""
+
+
 @dataclass(frozen=True)
-class Outcome:
-    kind: str = "saved"
-    """Or `outage`, `refused` (a full disk, say), `bad weights`, `replaced`."""
+class WriteResult:
+    status: WriteStatus = WriteStatus.SAVED
     detail: str = ""
+    """What went wrong, or the name of the tensor that is not finite."""
+    cause: str = ""
     size: int = 0
+
+    @property
+    def is_saved(self) -> bool:
+        return self.status is WriteStatus.SAVED
 
 
 class _BadWeights(Exception):
     pass
 
 
-def share_out(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
+def assign_writers(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
     """Which rank writes each tensor. More files than the size warrants only burden the file system."""
     writers = max(1, min(ranks, sum(sizes.values()) // _BYTES_PER_WRITER))
     loads, owners = [0] * writers, {}
@@ -64,57 +80,70 @@ def share_out(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
 
 
 class Writer:
-    def __init__(self, catalog: Catalog, ownership: Ownership, peers: Peers, patience: float) -> None:
-        self._catalog, self._ownership, self._peers, self._patience = catalog, ownership, peers, patience
+    def __init__(
+        self, ownership: Ownership, peers: Peers, outage_timeout: float, before_commit: Callable[[Name], None]
+    ) -> None:
+        self._catalog, self._ownership, self._peers = Catalog(ownership.run), ownership, peers
+        self._outage_timeout, self._before_commit = outage_timeout, before_commit
 
-    def write(self, order: Order) -> Outcome:
+    def write(self, request: WriteRequest) -> WriteResult:
+        """Rank 0 marks the folder, every rank writes its part, and rank 0 commits the manifest."""
         peers, is_first = self._peers, self._peers.rank == 0
-        _, outcome = self._try(order, lambda: self._begin(order.name) if is_first else None)
-        outcome = Outcome(**peers.broadcast("begun", asdict(outcome)))
-        if outcome.kind == "saved":
-            part, outcome = self._try(order, lambda: self._write_part(order))
-            reports = peers.gather("written", [asdict(outcome), part])
-            outcome = next((Outcome(**told) for told, _ in reports if told["kind"] != "saved"), outcome)
-            if is_first and outcome.kind == "saved":
-                size, outcome = self._try(order, lambda: self._commit(order, [part for _, part in reports]))
-                outcome = Outcome(outcome.kind, outcome.detail, size or 0)
-        if is_first and outcome.kind not in ("saved", "outage"):
-            with suppress(OSError):  # The next save, or the next start, sweeps up what is left.
-                self._catalog.delete(order.name)
-        return Outcome(**peers.broadcast("committed", asdict(outcome)))
+        _, result = self._try(request, lambda: self._begin(request.name) if is_first else None)
+        result = from_json(WriteResult, peers.broadcast("begun", to_json(result)))
+        if result.is_saved:
+            part, result = self._try(request, lambda: self._write_part(request))
+            reports = peers.gather("written", [to_json(result), part])
+            results = (from_json(WriteResult, theirs) for theirs, _ in reports)
+            result = next((theirs for theirs in results if not theirs.is_saved), result)
+            if is_first and result.is_saved:
+                size, result = self._try(
+                    request, lambda: self._commit(request, [part for _, part in reports])
+                )
+                result = replace(result, size=size or 0)
+        if is_first and result.status not in (WriteStatus.SAVED, WriteStatus.OUTAGE):
+            with suppress(OSError):  # The next save, or the next start, removes what is left.
+                self._catalog.delete(request.name)
+        return from_json(WriteResult, peers.broadcast("committed", to_json(result)))
 
-    def _try(self, order: Order, action: Callable[[], Any]) -> tuple[Any, Outcome]:
+    def _try(self, request: WriteRequest, action: Callable[[], Any]) -> tuple[Any, WriteResult]:
         def once() -> Any:
-            order.on_try()
+            request.on_try()
             return action()
 
         try:
-            return persist(once, self._patience, "write a checkpoint"), Outcome()
+            return retry_io(once, self._outage_timeout, "write a checkpoint"), WriteResult()
         except _BadWeights as error:
-            return None, Outcome("bad weights", str(error))
+            return None, WriteResult(WriteStatus.BAD_WEIGHTS, str(error))
         except HardyError as error:
-            return None, Outcome("replaced" if isinstance(error, Replaced) else "refused", str(error))
+            status = WriteStatus.REPLACED if isinstance(error, Replaced) else WriteStatus.REFUSED
+            return None, WriteResult(status, str(error), error.cause)
         except OSError as error:
-            return None, Outcome(
-                "refused" if is_permanent(error) else "outage", redact(f"{type(error).__name__}: {error}")
-            )
+            status = WriteStatus.REFUSED if is_permanent(error) else WriteStatus.OUTAGE
+            kind = type(error).__name__
+            return None, WriteResult(status, redact(f"{kind}: {error}"), kind)
 
     def _begin(self, name: Name) -> None:
         self._ownership.confirm()
         self._catalog.mark(name)
 
-    def _write_part(self, order: Order) -> dict[str, Any]:
+    def _write_part(self, request: WriteRequest) -> dict[str, Any]:
         def fetch(key: str) -> torch.Tensor:
-            tensor = order.fetch(key)
-            if key in order.weights and not is_finite(tensor):
+            tensor = request.fetch(key)
+            if key in request.weights and not is_finite(tensor):
                 raise _BadWeights(key)
             return tensor
 
-        part: dict[str, Any] = {"files": {}, "tensors": {}, "shared": order.shared, "own": order.own}
-        if order.entries:
+        part: dict[str, Any] = {
+            "files": {},
+            "tensors": {},
+            "replicated": request.replicated,
+            "own": request.own,
+        }
+        if request.entries:
             name = f"part-{self._peers.rank:05}.safetensors"
             file, entries = write_file(
-                self._catalog.folder(order.name), name, order.entries, fetch, order.memory
+                self._catalog.folder(request.name), name, request.entries, fetch, request.memory
             )
             part["files"][name] = vars(file)
             part["tensors"] = {
@@ -122,12 +151,13 @@ class Writer:
             }
         return part
 
-    def _commit(self, order: Order, parts: list[dict[str, Any]]) -> int:
+    def _commit(self, request: WriteRequest, parts: list[dict[str, Any]]) -> int:
         files = {name: File(**file) for part in parts for name, file in part["files"].items()}
         tensors = {key: entry for part in parts for key, entry in part["tensors"].items()}
-        shared = next(part["shared"] for part in parts if part["shared"] is not None)
+        replicated = next(part["replicated"] for part in parts if part["replicated"] is not None)
         ranks = [part["own"] for part in parts] if any(part["own"] for part in parts) else []
-        data = manifest.dump(Manifest(order.name.step, order.about, files, tensors, shared, ranks))
+        data = manifest.dump(Manifest(request.name.step, request.about, files, tensors, replicated, ranks))
         self._ownership.confirm()
-        self._catalog.commit(order.name, data)
+        self._before_commit(request.name)
+        self._catalog.commit(request.name, data)
         return sum(file.size for file in files.values())

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from hardy.errors import UsageError, exit_on_error
+from hardy.errors import UsageError
+from hardy.launch.exits import exit_on_error
 
 COMMANDS = {
     "run": "launch a script, and restart it when a rank is lost",
@@ -17,7 +18,7 @@ COMMANDS = {
     "verify": "list a run's checkpoints and check them",
     "export": "write a checkpoint's weights as a plain file",
     "replay": "run one batch again, and find the samples that break it",
-    "report": "write a run's story as one HTML page",
+    "report": "write a report on a run as one HTML page",
     "drill": "check that a script survives faults with identical results",
 }
 

@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 
 from hardy.cli.output import show
-from hardy.diagnosis.drill.course import Drill
 from hardy.diagnosis.drill.launching import launch
 from hardy.diagnosis.drill.plan import FEWEST_STEPS
+from hardy.diagnosis.drill.runner import Drill
 from hardy.errors import UsageError
 from hardy.launch.flags import parse_flags
 from hardy.system import require_linux

@@ -7,10 +7,10 @@ import time
 from collections.abc import Sequence
 
 from hardy.cli.output import one_line, show, show_json
-from hardy.record.history import read_events
-from hardy.record.journal import Row
-from hardy.record.runs import explaining_storage_errors, find_run
-from hardy.text import printable, some
+from hardy.rundir.events import read_event_rows
+from hardy.rundir.journal import Row
+from hardy.rundir.search import explaining_storage_errors, find_run
+from hardy.text import abbreviate, printable
 
 
 def main(argv: Sequence[str]) -> int:
@@ -21,7 +21,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--tracebacks", action="store_true", help="show tracebacks and stack dumps too")
     args = parser.parse_args(argv)
     with explaining_storage_errors(args.run):
-        events = read_events(find_run(args.run))
+        events = read_event_rows(find_run(args.run))
     # By attempt first: the next one may run on a host whose clock is behind.
     events.sort(key=lambda event: (event["attempt"], event["time"]))
     present = {event["kind"] for event in events}
@@ -44,5 +44,5 @@ def main(argv: Sequence[str]) -> int:
 def _line(event: Row) -> str:
     clock = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event["time"]))
     place = f"attempt {event['attempt']:<2} step {event['step']!s:<7} rank {event.get('rank')!s:<2}"
-    samples = f" [samples {some(event['indices'])}]" if event.get("indices") else ""
+    samples = f" [samples {abbreviate(event['indices'])}]" if event.get("indices") else ""
     return f"{clock}  {place} {event['kind']:<18} {one_line(event.get('message', '') + samples)}".rstrip()

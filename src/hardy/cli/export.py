@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 from hardy.checkpoint import manifest
 from hardy.checkpoint.catalog import locate
-from hardy.checkpoint.manifest import Damaged
 from hardy.cli.output import show
-from hardy.errors import Failed, UsageError
-from hardy.record.runs import explaining_storage_errors
-from hardy.storage import open_folder
+from hardy.errors import DamagedCheckpoint, Failed, UsageError
+from hardy.rundir.search import explaining_storage_errors
+from hardy.rundir.storage import open_folder
 
 
 def main(argv: Sequence[str]) -> int:
@@ -37,11 +36,11 @@ def main(argv: Sequence[str]) -> int:
     with explaining_storage_errors(args.run):
         source = locate(args.run, args.checkpoint)[0]
 
-    from hardy.checkpoint.exporting import export  # Late, so that a usage error need not wait for torch.
+    from hardy.checkpoint.export import export  # Late, so that a usage error need not wait for torch.
 
     try:
         step, count = export(source, args.attribute, target)
-    except Damaged as error:
+    except DamagedCheckpoint as error:
         raise Failed(
             f"{source} is damaged: {error}. 'hardy verify' lists the steps to choose from."
         ) from None

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from hardy.cli.output import one_line, show
-from hardy.config.durations import parse_duration
-from hardy.diagnosis.replay.target import Record, Target
+from hardy.diagnosis.replay.target import RecordedRun, Target
+from hardy.durations import parse_duration
 from hardy.errors import UsageError
-from hardy.record.runs import explaining_storage_errors, find_run
+from hardy.rundir.search import explaining_storage_errors, find_run
 from hardy.system import hardy_command
-from hardy.text import some
+from hardy.text import abbreviate
 
 if TYPE_CHECKING:
-    from hardy.diagnosis.replay.inquiry import Report
+    from hardy.diagnosis.replay.batch_diagnosis import Report
 
 _MOST_FAULTS_SHOWN = 5
 
@@ -48,10 +48,10 @@ def main(argv: Sequence[str]) -> int:
     cut = argv.index("--") if "--" in argv else len(argv)
     args, script = build_parser().parse_args(argv[:cut]), argv[cut + 1 :]
     with explaining_storage_errors(args.run):
-        record = Record(find_run(args.run))
+        record = RecordedRun(find_run(args.run))
     if args.list:
         for number, fault in enumerate(record.faults, 1):
-            show(f"{number:>4}  step {fault['step']:<7} {fault['loader']:<8} {_first_line(fault['message'])}")
+            show(f"{number:>4}  step {fault.step:<7} {fault.loader:<8} {_first_line(fault.message)}")
         return 0
     target = record.target(args.step, args.loader, args.fault)
     ranks, timeout = _ranks(target, args.rank), _timeout(args.timeout)
@@ -69,11 +69,11 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _ranks(target: Target, only: int | None) -> list[int]:
-    """Those that complained come first."""
+    """The ranks to replay. Those that recorded a fault come first."""
     if only is not None and not 0 <= only < target.ranks:
         raise UsageError(f"There is no rank {only}: step {target.step} ran on {target.ranks} rank(s).")
-    complained = {fault["rank"] for fault in target.faults}
-    return sorted(range(target.ranks), key=lambda rank: rank not in complained) if only is None else [only]
+    with_faults = {fault.rank for fault in target.faults}
+    return sorted(range(target.ranks), key=lambda rank: rank not in with_faults) if only is None else [only]
 
 
 def _timeout(given: str | None) -> float | None:
@@ -86,7 +86,7 @@ def _timeout(given: str | None) -> float | None:
 def _introduce(target: Target) -> None:
     what = "step" if target.loader == "train" else f"the {target.loader} loader at step"
     show(f"Replaying {what} {target.step} of {target.run}, which had {target.ranks} rank(s).")
-    messages = list(dict.fromkeys(_first_line(fault["message"]) for fault in target.faults))
+    messages = list(dict.fromkeys(_first_line(fault.message) for fault in target.faults))
     for message in messages[-_MOST_FAULTS_SHOWN:]:
         _show_now(f"Recorded: {message}")
 
@@ -100,11 +100,11 @@ def _conclude(target: Target, reports: "list[Report]") -> int:
         and (missing := _unique(i for i in target.samples() if i not in seen))
     ):
         show(
-            f"WARNING: the run names sample {some(missing)}, which the rebuilt batch lacks. The data or the "
+            f"WARNING: the run names sample {abbreviate(missing)}, which the rebuilt batch lacks. The data or the "
             "script has changed, or the order depends on something other than the seed and the epoch."
         )
     if culprits := _unique(index for report in reports for index in report.culprits):
-        show(f"At fault: sample{'s' * (len(culprits) > 1)} {some(culprits, 64)}")
+        show(f"At fault: sample{'s' * (len(culprits) > 1)} {abbreviate(culprits, 64)}")
     elif any(report.has_failed for report in reports):
         show("It fails, and no sample is to blame.")
     else:

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from hardy.launch.event_loop import EventLoop, import_torch
 from hardy.launch.flags import parse_flags
-from hardy.launch.forkserver import ForkServer
-from hardy.launch.reactor import Reactor, import_torch
+from hardy.launch.forkserver.client import ForkServer
 from hardy.system import require_linux
 
 
@@ -20,9 +20,9 @@ def main(argv: Sequence[str]) -> int:
     require_linux("hardy run", "Start one process with 'python train.py': it resumes by itself.")
     flags = parse_flags(argv)
     with (
-        closing(Reactor(flags.extra_signals)) as reactor,
+        closing(EventLoop(flags.extra_signals)) as event_loop,
         tempfile.TemporaryDirectory(prefix="hardy-run-", ignore_cleanup_errors=True) as scratch,
-        closing(ForkServer(flags, reactor, Path(scratch), started)) as server,
+        closing(ForkServer(flags, event_loop, Path(scratch), started)) as server,
     ):
         import_torch()  # Only now, so that the launcher and the server import it side by side.
         from hardy import compat
@@ -30,8 +30,8 @@ def main(argv: Sequence[str]) -> int:
         compat.require()
         from hardy.launch.agent import Agent
 
-        exit_code = Agent(flags, reactor, server, Path(scratch), uuid.uuid4().hex[:12]).launch()
-    if reactor.left_work_behind:
+        exit_code = Agent(flags, event_loop, server, Path(scratch), uuid.uuid4().hex[:12]).launch()
+    if event_loop.has_running_threads:
         # A thread that is stuck in a call to a lost host would abort the interpreter's shutdown.
         sys.stdout.flush()
         os._exit(exit_code)

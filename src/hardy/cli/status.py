@@ -4,14 +4,15 @@ import argparse
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from typing import Any
 
 from hardy.cli.output import one_line, show, show_json
-from hardy.record.overview import Overview, describe, number, read_overview
-from hardy.record.runs import explaining_storage_errors, find_runs
-from hardy.storage import open_folder
-from hardy.text import span
+from hardy.durations import format_duration
+from hardy.errors import RunState
+from hardy.records import to_json
+from hardy.reporting.overview import Overview, describe, number, read_overview
+from hardy.rundir.search import explaining_storage_errors, find_runs
+from hardy.rundir.storage import open_folder
 
 _COLUMNS = ("RUN", "STATE", "STEP", "ETA", "RESTARTS", "SKIPPED", "EXACT", "METRIC", "REASON")
 _WIDEST_REASON = 60
@@ -40,13 +41,14 @@ def main(argv: Sequence[str]) -> int:
 
 def _as_json(overview: Overview) -> dict[str, Any]:
     derived = {"eta_seconds": overview.eta_seconds, "exact": overview.exact, "next": overview.advice}
-    return asdict(overview) | derived
+    stored = {key: value for key, value in to_json(overview).items() if key not in ("beat", "beat_seconds")}
+    return {"run": overview.run} | stored | derived
 
 
 def _page(overview: Overview) -> str:
     heading = f"{overview.run}: {overview.state}"
-    if overview.state != "running" and overview.time:
-        heading += f", {span(max(time.time() - overview.time, 0))} ago"
+    if overview.state is not RunState.RUNNING and overview.time:
+        heading += f", {format_duration(max(time.time() - overview.time, 0))} ago"
     indent = "\n" + " " * 14
     lines = [
         f"  {label:<12}" + text.strip().replace("\n", indent) for label, text in describe(overview).items()
@@ -61,12 +63,12 @@ def _table(overviews: list[Overview], parent: str) -> str:
 
 
 def _row(overview: Overview, parent: str) -> tuple[object, ...]:
-    reason = "" if overview.state == "finished" else (overview.reason or "").partition("\n")[0]
+    reason = "" if overview.state is RunState.FINISHED else (overview.reason or "").partition("\n")[0]
     return (
         overview.run.removeprefix(parent),
         overview.state,
         overview.steps,
-        "-" if overview.eta_seconds is None else span(overview.eta_seconds),
+        "-" if overview.eta_seconds is None else format_duration(overview.eta_seconds),
         sum(overview.restarts.values()),
         f"{overview.skipped_samples}/{overview.skipped_steps}",
         {True: "yes", False: "no", None: "?"}[overview.exact],
@@ -77,6 +79,6 @@ def _row(overview: Overview, parent: str) -> tuple[object, ...]:
 
 def _headline_metric(overview: Overview) -> str:
     if overview.best:
-        return f"best {overview.best['metric']} {number(overview.best['value'])}"
+        return f"best {overview.best.metric} {number(overview.best.value)}"
     name = next((name for name in overview.metrics if name.startswith("val/")), "train/loss")
     return f"{name} {number(overview.metrics[name])}" if name in overview.metrics else "-"

@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 
 from hardy.cli.output import show
-from hardy.errors import Failed, UsageError
-from hardy.record.overview import read_overview
-from hardy.record.runs import explaining_storage_errors, find_run
-from hardy.record.status_writer import beat_seconds
-from hardy.storage import Folder, open_folder
+from hardy.errors import Failed, RunState, UsageError
+from hardy.reporting.overview import read_overview
+from hardy.rundir.search import explaining_storage_errors, find_run
+from hardy.rundir.status import beat_seconds, request_stop
+from hardy.rundir.storage import Folder, open_folder
 
 
 def main(argv: Sequence[str]) -> int:
@@ -22,16 +22,16 @@ def main(argv: Sequence[str]) -> int:
         if run.path.startswith(f"{open_folder(args.run).path}/"):
             raise UsageError(f"{args.run} is not a run, but holds one. To stop that, name it: {run}")
         overview = read_overview(run)
-        if overview.state not in ("running", "interrupted"):
+        if overview.state not in (RunState.RUNNING, RunState.INTERRUPTED):
             show(f"There is nothing to stop: {run} is already {overview.state}, at step {overview.step}.")
             return 0
         if overview.launch is None:
             raise Failed(f"{run} has no status to address the request to. If it is starting, try again.")
         # Also when it looks dead: its launcher may be about to restart it.
-        run.write("stop", overview.launch.encode())
-        if overview.state == "interrupted":
-            job = overview.owner.get("job")
-            queued = f" If job {job['id']} is queued again, cancel it in the scheduler." if job else ""
+        request_stop(run, overview.launch)
+        if overview.state is RunState.INTERRUPTED:
+            job = overview.owner.job
+            queued = f" If job {job} is queued again, cancel it in the scheduler." if job else ""
             show(f"{run} is not running. If its launcher restarts it, it will stop.{queued}")
             return 0
         show(f"Asked {run} to save and stop. Start it again as before to resume.")
@@ -39,11 +39,11 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _wait(run: Folder, launch: str) -> int:
-    while (overview := read_overview(run)).state == "running":
+    while (overview := read_overview(run)).state is RunState.RUNNING:
         if overview.launch != launch:
-            raise Failed(f"{run} has been started anew, and the request was for the earlier job. Ask again.")
+            raise Failed(f"{run} has been started again, and the request was for the earlier job. Ask again.")
         time.sleep(beat_seconds(run) / 5)
-    if overview.state not in ("stopped", "finished"):
+    if overview.state not in (RunState.STOPPED, RunState.FINISHED):
         raise Failed(f"The run ended as {overview.state}, at step {overview.step}: {overview.reason}")
     show(f"It has {overview.state} at step {overview.step}.")
     return 0

@@ -10,12 +10,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from hardy.config.durations import parse_duration
+from hardy.durations import parse_duration
 from hardy.errors import UsageError
-from hardy.launch import sge, slurm
 from hardy.launch.flags import build_parser
-from hardy.launch.job import JobRequest
 from hardy.launch.requeue import MAX_IDLE_REQUEUES
+from hardy.launch.schedulers import sge, slurm
+from hardy.launch.schedulers.script import JobRequest
 from hardy.text import printable
 
 _RAW_FLAGS = ("--option", "--run-option")
@@ -98,7 +98,7 @@ def _count(text: str) -> int:
 
 
 def _join_raw_values(argv: Sequence[str]) -> list[str]:
-    """argparse would take the value in `--option --mem=8G` for an option of its own."""
+    """Join `--option --mem=8G` into one word, since argparse would take the value for an option."""
     words, position = list(argv), 1
     while position < len(words) - 1 and words[position].startswith("-") and words[position] != "--":
         flag = words[position]
@@ -167,7 +167,7 @@ def _check_compiles(script: str, request: JobRequest) -> None:
 
 
 def _check_directive_values(arguments: argparse.Namespace) -> None:
-    """Schedulers read directives with quoting rules of their own, so only plain names go there."""
+    """Allow only plain names in directives, which schedulers read with quoting rules of their own."""
     names = {
         "--name": (arguments.name, r"\w[\w.+-]*"),
         "--partition": (arguments.queue, r"[\w*@][\w.,@*+-]*"),
@@ -241,7 +241,7 @@ def _split(flag: str, text: str) -> list[str]:
 
 
 def _current_folder() -> str:
-    """As the shell names it. Behind a link such as /home is often a mount that the nodes name otherwise."""
+    """The folder as the shell names it. Behind a link such as /home, the nodes may have another mount."""
     named = os.environ.get("PWD", "")
     return named if os.path.isabs(named) and os.path.realpath(named) == os.getcwd() else os.getcwd()
 

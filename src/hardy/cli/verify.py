@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass
 from hardy.checkpoint import manifest
 from hardy.checkpoint.catalog import Catalog, Name, find, no_checkpoint
 from hardy.checkpoint.integrity import Contents
-from hardy.checkpoint.manifest import Damaged
 from hardy.cli.output import one_line, show, show_json
-from hardy.record.runs import explaining_storage_errors
-from hardy.storage import Folder
+from hardy.errors import DamagedCheckpoint
+from hardy.rundir.search import explaining_storage_errors
+from hardy.rundir.storage import Folder
 
 _BAD = ("damaged", "unreadable")
 
@@ -69,7 +69,7 @@ def _examine(folder: Folder) -> Finding:
     try:
         contents = Contents(folder)
         contents.verify()
-    except Damaged as error:
+    except DamagedCheckpoint as error:
         return Finding(folder.name, step, "damaged", str(error))
     except (manifest.TooNew, OSError) as error:
         return Finding(folder.name, step, "unreadable", str(error))

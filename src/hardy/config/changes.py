@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from hardy.config.credentials import HIDDEN
 from hardy.config.flattening import flatten_settings
 from hardy.config.settings import Settings
+from hardy.credentials import HIDDEN
 from hardy.errors import UsageError
 
 OPERATIONAL = (
@@ -33,7 +33,7 @@ OPERATIONAL = (
 LOADER_OPTIONS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers")
 RUN_LENGTHS = ("trainer.max_steps", "trainer.max_epochs", "trainer.early_stopping.patience")
 STARTING_POINTS = ("trainer.init_from", "trainer.resume_from")
-ONLY_AT_THE_START = "It counts only in a run without checkpoints, so use it with a new trainer.run_dir."
+ONLY_AT_THE_START = "It applies only to a run without checkpoints, so use it with a new trainer.run_dir."
 _MOST_SHOWN = 20
 
 
@@ -86,14 +86,14 @@ def _refusal(refused: Mapping[str, tuple[Any, Any]], settings: Settings) -> str:
     if len(lines) > _MOST_SHOWN:
         lines[_MOST_SHOWN:] = [f"    and {len(lines) - _MOST_SHOWN} more"]
     if starts := [key for key in refused if key in STARTING_POINTS]:
-        return f"{starts[0]} has changed. {ONLY_AT_THE_START} Leave it out to go on with {settings.run_dir}."
+        return f"{starts[0]} has changed. {ONLY_AT_THE_START} Leave it out to resume {settings.run_dir}."
     allow = shlex.quote(f"trainer.allow_changes=[{','.join([*settings.allow_changes, *refused])}]")
     return "\n".join(
         [
             f"The config differs from the one that the run in {settings.run_dir} was saved with:",
             *lines,
             "  To start a new run, give it another folder: trainer.run_dir=NEW_FOLDER",
-            f"  To go on with this run and the new values, add: {allow}",
+            f"  To resume this run with the new values, add: {allow}",
         ]
     )
 

@@ -10,9 +10,9 @@ from decimal import Decimal, InvalidOperation
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from hardy.config.durations import parse_duration
 from hardy.config.scalars import BOOLEANS
 from hardy.config.settings import Duration, Positive, Settings
+from hardy.durations import parse_duration
 from hardy.errors import UsageError
 
 # Lightning's other spellings.
@@ -57,7 +57,7 @@ DEFAULTS = dict(dotted_settings(Settings()))
 
 
 def check_settings(given: Any, places: Mapping[str, str]) -> Settings:
-    """`places` says where a dotted key was written, as far as that is known."""
+    """Parse the settings. `places` says where a dotted key was written, as far as that is known."""
     settings: Settings = _section(Settings, given, "trainer", places)
     if settings.early_stopping.patience and not settings.checkpoint.monitor:
         problem = "needs a metric to watch. Set trainer.checkpoint.monitor, for example to val/loss."

@@ -14,8 +14,8 @@ from typing import Any
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from hardy.config.checking import dotted_settings
-from hardy.config.credentials import HIDDEN, is_credential
 from hardy.config.settings import Settings
+from hardy.credentials import HIDDEN, is_credential
 from hardy.text import redact
 
 # These stay as written. The clock and the job differ from one start to the next; a setting is compared
@@ -94,7 +94,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _describe_object(value: Any) -> Any:
-    """Never a `repr` in general: it may hold an address, or depend on the hash seed."""
+    """A stable description. A `repr` may hold an address, or depend on the hash seed."""
     kind = type(value)
     if hasattr(value, "__qualname__"):
         return f"<{value.__qualname__}>"

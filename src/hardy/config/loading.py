@@ -18,7 +18,8 @@ from hardy.config.overrides import apply_overrides, command_line, is_file
 from hardy.config.scalars import interpret
 from hardy.config.settings import Settings
 from hardy.config.yaml_files import Document, read_file
-from hardy.errors import UsageError, exit_on_error
+from hardy.errors import UsageError
+from hardy.launch.exits import exit_on_error
 
 
 @dataclass(frozen=True)

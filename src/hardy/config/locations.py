@@ -9,15 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from hardy.config.changes import RUN_LENGTHS, is_operational
-from hardy.config.credentials import is_credential
 from hardy.config.settings import Settings
-from hardy.text import printable, redact
+from hardy.credentials import is_credential
+from hardy.reporting.console import say
+from hardy.text import redact
 
 _LONGEST_NAME = 100
 
 
 def locate(settings: Settings, written_run_dir: str) -> Settings:
-    """`written_run_dir` still has its interpolations, which tell whether it varies over a sweep."""
+    """Fill in and anchor the run's paths.
+
+    `written_run_dir` still has its interpolations, which tell whether it varies over a sweep.
+    """
     run_dir = settings.run_dir or f"runs/{_script_name()}"
     if re.search(
         r"\$\{(now:|hydra:(runtime\.output_dir|run\.dir|sweep\.dir))", written_run_dir
@@ -25,7 +29,7 @@ def locate(settings: Settings, written_run_dir: str) -> Settings:
         warning = (
             f"trainer.run_dir ({run_dir}) is timestamped, so a restart will not find it. Use a fixed folder."
         )
-        print(f"hardy: WARNING: {printable(warning)}", file=sys.stderr)
+        say(f"WARNING: {warning}")
     hydra = _hydra_config()
     if hydra is None:
         return replace(settings, run_dir=run_dir)
@@ -54,7 +58,7 @@ def _hydra_config() -> Any:
 
 
 def _anchor(location: str, origin: str) -> str:
-    """Hydra may have moved into a folder named after the time, where no restart would look."""
+    """Resolve a path from where the command ran. Hydra may have moved into a folder named after the time."""
     if "://" in location or location.startswith("~") or origin == os.getcwd():
         return location
     return os.path.join(origin, location)

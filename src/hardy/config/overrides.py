@@ -16,7 +16,7 @@ _KEY = re.compile(r"[^\s.\[\]-][^\s.\[\]]*(?:\.[^\s.\[\]]+|\[\d+\])*")
 
 
 def command_line() -> list[str]:
-    """In a notebook or under a test runner, `sys.argv` belongs to that program."""
+    """The script's arguments. In a notebook or under a test runner, `sys.argv` belongs to that program."""
     program = os.path.normpath(sys.argv[0]) if sys.argv else ""
     names = set(os.path.splitext(program)[0].split(os.sep)[-2:])
     if names & {"pytest", "py.test", "ipykernel_launcher", "ipykernel", "colab_kernel_launcher", "ipython"}:
@@ -26,7 +26,7 @@ def command_line() -> list[str]:
 
 
 def is_file(arg: str) -> bool:
-    """`sweep/lr=0.1.yaml` is a file, and `data=sets.yaml` is not."""
+    """Whether an argument names a file: `sweep/lr=0.1.yaml` does, and `data=sets.yaml` does not."""
     key, equals, _ = arg.partition("=")
     return arg.lower().endswith((".yaml", ".yml", ".json")) and (not equals or "/" in key)
 
@@ -66,7 +66,7 @@ def _split(arg: str, place: str) -> tuple[str, str]:
 
 
 def _refuse_misspelling(key: str, in_files: set[str], place: str) -> None:
-    """A new key is the user's business, unless it looks like an attempt to change an existing one."""
+    """Refuse a new key that looks like an attempt to change an existing one."""
     if key in in_files or key.partition(".")[0] == "trainer":
         return
     known = sorted(in_files) + [f"trainer.{name}" for name in DEFAULTS]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 Duration = Annotated[float, "duration"]
 Positive = Annotated[int, "positive"]
-Precision = Literal["32-true", "64-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true"]
+PrecisionName = Literal["32-true", "64-true", "16-mixed", "bf16-mixed", "16-true", "bf16-true"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class EarlyStoppingSettings:
 @dataclass(frozen=True)
 class FaultSettings:
     retries: int = 2
-    """How often a failing sample or step is tried again before it is skipped."""
+    """How often a failing sample or step is retried before it is dropped or skipped."""
     sample_timeout: Duration = 120.0
     """A sample that takes longer has hung."""
     step_timeout: Duration = 300.0
@@ -78,7 +78,7 @@ class Settings:
     """Finish after so many steps. With both limits, the first one reached counts."""
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` uses CUDA where there is a GPU."""
-    precision: Precision = "32-true"
+    precision: PrecisionName = "32-true"
     """Lightning's names."""
     accumulate_grad_batches: Positive = 1
     """Micro-batches for each rank in a step, when the run first starts."""

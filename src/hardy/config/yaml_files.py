@@ -12,8 +12,8 @@ import yaml
 
 from hardy.config.scalars import Unquoted
 from hardy.errors import UsageError
-from hardy.storage import open_folder
-from hardy.text import some
+from hardy.rundir.storage import open_folder
+from hardy.text import abbreviate
 
 _YAML = "tag:yaml.org,2002:"
 _UNQUOTED = "tag:hardy,unquoted"
@@ -60,7 +60,9 @@ def _read(name: str) -> bytes:
     except FileNotFoundError:
         folder = open_folder(name).parent
         nearby = [other for other in folder.names() if other.endswith((".yaml", ".yml"))]
-        hint = f"{folder} holds {some(nearby)}." if nearby else f"The working directory is {os.getcwd()}."
+        hint = (
+            f"{folder} holds {abbreviate(nearby)}." if nearby else f"The working directory is {os.getcwd()}."
+        )
         raise UsageError(f"{name}: There is no such config file. {hint}") from None
     except OSError as error:
         raise UsageError(f"{name}: Cannot read this config file: {error.strerror or error}.") from None

@@ -1,19 +1,12 @@
-"""What a feed hands to a step."""
+"""What a batch source hands to a step."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import torch
-
-from hardy.config.settings import FaultSettings
-from hardy.errors import HardyError
-from hardy.faults.ledger import Ledger
-from hardy.faults.verdicts import Classifier
-from hardy.process.activity import Activity
-from hardy.process.peers import Peers
-from hardy.progress import Progress
-from hardy.record.recorder import Recorder
+from hardy.faults.failures import Failure
+from hardy.records import StrEnum
+from hardy.tensors import tensors_in
 
 
 class MicroBatch(NamedTuple):
@@ -24,13 +17,14 @@ class MicroBatch(NamedTuple):
     indices: Sequence[Any]
 
 
-class Drop(NamedTuple):
-    """A sample that was left out."""
+@dataclass(frozen=True)
+class Drop:
+    """A sample that was left out of a batch."""
 
     label: str
-    cause: str
-    summary: str
-    quarantined: bool = False
+    failure: Failure
+    """Without its traceback, since this travels in the vote."""
+    is_quarantined: bool = False
 
 
 class Loaded(NamedTuple):
@@ -53,12 +47,19 @@ class Batch(NamedTuple):
     """The data of the next step's first micro-batch, if a worker has delivered it. Loads nothing itself."""
 
 
+class Unit(StrEnum):
+    """What a step's size and the cursor count."""
+
+    SAMPLES = "samples"
+    BATCHES = "batches"
+    STREAM_BATCHES = "stream batches"
+
+
 @dataclass(frozen=True)
 class Layout:
     """How the data is divided. A checkpoint keeps it, and a resumed run follows it."""
 
-    unit: str
-    """What `per_step` and the cursor count: `samples`, `batches` or `stream batches`."""
+    unit: Unit
     per_step: int
     batch_size: int | None
     accumulation: int
@@ -70,7 +71,9 @@ class Layout:
     """A checksum of the indices, where the dataset is a `Subset`."""
 
 
-class Feed(Protocol):
+class BatchSource(Protocol):
+    """A DataLoader as hardy runs it: divided over the ranks, resumable, and with retries."""
+
     layout: Layout
     steps_per_epoch: int | None
     advance: int
@@ -84,32 +87,8 @@ class Feed(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class Surroundings:
-    """The parts of a run that loading reports to and asks."""
-
-    seed: int
-    limits: FaultSettings
-    peers: Peers
-    progress: Progress
-    activity: Activity
-    recorder: Recorder
-    classify: Classifier
-    stop_request: Callable[[], HardyError | None]
-    device: torch.device
-    ledger: Ledger = field(default_factory=Ledger)
-
-
-def tensors_in(data: Any) -> Iterator[torch.Tensor]:
-    if isinstance(data, torch.Tensor):
-        yield data
-    elif isinstance(data, Mapping | list | tuple):
-        for item in data.values() if isinstance(data, Mapping) else data:
-            yield from tensors_in(item)
-
-
 def count_samples(data: Any) -> int:
-    """For a loader that batches by itself: the length of the first tensor."""
+    """The length of the first tensor, for a loader that batches by itself."""
     return next((len(tensor) for tensor in tensors_in(data) if tensor.dim()), 1)
 
 

@@ -86,7 +86,7 @@ def walk(sampler: Any, key: int, epoch: int, start: int = 0) -> Iterator[Any]:
 
 
 def _under_seed(sampler: Iterable[Any], key: int, epoch: int) -> Iterator[Any]:
-    """A lazy sampler shares the global generators with the training steps, so it runs a block at a time."""
+    """Run a sampler a block at a time, each under its own seed: it shares the generators with the steps."""
     seeds.seed_all(seeds.derive(key, "start"))
     for part in (sampler, getattr(sampler, "sampler", None)):
         if hasattr(part, "set_epoch"):

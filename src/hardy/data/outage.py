@@ -1,40 +1,50 @@
-"""Waiting for storage to come back."""
+"""Waiting for the data's storage to come back."""
 
 import time
+from functools import partial
 
-from hardy.data.batch import Surroundings
+from hardy.distributed.activity import Activity
+from hardy.distributed.context import RunContext
+from hardy.durations import format_duration
 from hardy.errors import Interrupted
-from hardy.faults.verdicts import Problem
-from hardy.text import span
+from hardy.faults.failures import Failure
+from hardy.retry import attempts
+from hardy.rundir.events import Event, EventKind
 
 
-def pause(around: Surroundings, seconds: float) -> None:
-    """Sleep without looking hung."""
+def pause(activity: Activity, seconds: float) -> None:
+    """Sleep without looking hung to the watchdog."""
     for _ in range(max(1, round(seconds / 0.05))):
         time.sleep(0.05)
-        around.activity.tick()
+        activity.tick()
+
+
+def pause_before_retry(activity: Activity, failures: int) -> None:
+    pause(activity, min(2.0, 0.05 * 3 ** (failures - 1)))
 
 
 class Outage:
-    def __init__(self, around: Surroundings, problem: Problem, began: float) -> None:
-        self._around, self._problem, self._began = around, problem, began
-        self._delay = 0.1
-        around.recorder.tell(
-            "outage",
-            f"The data cannot be read at all: {problem.summary}. Nothing is skipped; waiting up to "
-            f"{span(around.limits.outage_timeout)} for it to come back.",
-            cause=problem.cause,
-            traceback=problem.traceback,
+    """One wait for the storage. Constructing it records the event."""
+
+    def __init__(self, context: RunContext, failure: Failure, began: float) -> None:
+        self._stops, self._failure, self._began = context.stops, failure, began
+        timeout = context.settings.faults.outage_timeout
+        message = (
+            f"The data cannot be read at all: {failure.summary}. Nothing is skipped; waiting up to "
+            f"{format_duration(timeout)} for it to come back."
         )
+        context.recorder.record(Event.about(failure, EventKind.OUTAGE, message))
+        left = began + timeout - time.monotonic()
+        self._attempts = attempts(left, delay=0.1, max_delay=2.0, sleep=partial(pause, context.activity))
+        next(self._attempts)  # The one that has just failed.
 
     def wait(self) -> None:
-        """Before the next try. Raises when it is time to give up."""
-        if ending := self._around.stop_request():
-            raise ending
-        if (waited := time.monotonic() - self._began) > self._around.limits.outage_timeout:
+        """Wait until the next try, or raise if it is time to give up."""
+        if error := self._stops.pending():
+            raise error
+        if next(self._attempts, None) is None:
+            waited = format_duration(time.monotonic() - self._began)
             raise Interrupted(
-                f"The data has been unreadable for {span(waited)}: {self._problem.summary}\n"
+                f"The data has been unreadable for {waited}: {self._failure.summary}\n"
                 "  Run it again when the storage is back, or raise trainer.faults.outage_timeout."
             )
-        pause(self._around, self._delay)
-        self._delay = min(2 * self._delay, 2.0)

@@ -34,7 +34,7 @@ class SampleSeeds:
         self._untouched = {seed: (seed(0), look())[1] for seed, look in self._generators.items()}
 
     def load(self, load_batch: Callable[[Seed | None], T]) -> T:
-        """`load_batch` must call what it is given with each sample's key, just before that sample."""
+        """Load a batch. `load_batch` must call what it is given with each sample's key, just before that sample."""
         if self._used is None:
             return self._load_first(load_batch)
         watched = [seed for seed in self._generators if seed not in self._used]
@@ -51,7 +51,7 @@ class SampleSeeds:
             seed(key)
 
     def _load_first(self, load_batch: Callable[[Seed], T]) -> T:
-        """With everything seeded, so that the usual dataset never has a batch loaded twice."""
+        """Load with every generator seeded, and note which are used. So a batch is seldom loaded twice."""
         used: set[Seed] = set()
         keys: list[int] = []
 

@@ -1,6 +1,6 @@
 """Telling whether the ranks' loaders already hold different data."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -12,37 +12,40 @@ from xxhash import xxh3_64_hexdigest
 
 from hardy import compat, seeds
 from hardy.data import order
-from hardy.data.batch import Layout, Surroundings
-from hardy.data.reading import SampleReader, Task
+from hardy.data.batch import Layout
+from hardy.data.sample_reader import SampleReader, Task
 from hardy.data.sampler_history import SamplerHistory
-from hardy.data.stream_feed import look_into_stream
 from hardy.data.workers import Workers
+from hardy.distributed.context import RunContext
+from hardy.progress import Phase
 
 _DEPTH = 8
 
 
-def differs_between_ranks(name: str, loader: DataLoader[Any], layout: Layout, around: Surroundings) -> bool:
+def differs_between_ranks(
+    loader: DataLoader[Any], layout: Layout, context: RunContext, peek_into_stream: Callable[[], Any]
+) -> bool:
     def gathered(value: Any) -> list[Any]:
-        around.activity.enter("start")
-        return around.peers.gather("look", value)
+        context.activity.enter(Phase.START)
+        return context.peers.gather("look", value)
 
     def differs(value: Any) -> bool:
         return len(set(gathered(_digest(value)))) > 1
 
     if isinstance(loader.dataset, IterableDataset):
-        first = around.peers.agree("look", lambda: look_into_stream(name, loader, layout, around))
+        first = context.peers.run_on_all("look", peek_into_stream)
         return differs(_contents(first))
     history = SamplerHistory(compat.index_sampler_of(loader))  # Looking must leave no trace in the sampler.
     indices = _first_indices(compat.index_sampler_of(loader))
     history.rewind()
     if differs([layout.dataset_size, _contents(indices)]):
         return True
-    if not differs(_glimpse(loader.dataset, scalars=True)):
+    if not differs(_summarise(loader.dataset, scalars=True)):
         return False
     # A rank kept for logging, or a node's own folder, makes no other data. Only the samples can tell.
-    samples = gathered(around.peers.agree("look", lambda: _digest_samples(loader, around)))
+    samples = gathered(context.peers.run_on_all("look", lambda: _digest_samples(loader, context)))
     history.rewind()
-    return differs(_glimpse(loader.dataset, scalars=False)) if None in samples else len(set(samples)) > 1
+    return differs(_summarise(loader.dataset, scalars=False)) if None in samples else len(set(samples)) > 1
 
 
 def _digest(value: Any) -> str:
@@ -56,18 +59,18 @@ def _first_indices(sampler: Any) -> list[Any]:
     return []
 
 
-def _digest_samples(loader: DataLoader[Any], around: Surroundings) -> str | None:
-    """Of the first batch. It is read in a worker if there are any, which keeps open files out of this process."""
+def _digest_samples(loader: DataLoader[Any], context: RunContext) -> str | None:
+    """Hash the first batch. It is read in a worker if there are any, which keeps open files out of this process."""
     with suppress(Exception):
         indices = next(order.walk(compat.index_sampler_of(loader), 0, 0))
         indices = list(indices) if loader.batch_sampler is not None else [indices]
-        workers = Workers(SampleReader(loader), loader, around)
+        workers = Workers(SampleReader(loader), loader, context)
         try:
-            task = Task(0, seeds.derive(around.seed, "look"), range(len(indices)), indices)
+            task = Task(0, seeds.derive(context.settings.seed, "look"), range(len(indices)), indices)
             reply = workers.result(workers.submit(task, 0))
         finally:
             workers.stop()
-        return None if reply.failures else _digest(_contents(reply.data))
+        return None if reply.errors else _digest(_contents(reply.data))
     return None
 
 
@@ -88,20 +91,20 @@ def _contents(value: Any, depth: int = _DEPTH) -> Any:
     return _contents(slots | dict(getattr(value, "__dict__", {})), depth - 1)
 
 
-def _glimpse(value: Any, scalars: bool, depth: int = _DEPTH) -> Any:
+def _summarise(value: Any, scalars: bool, depth: int = _DEPTH) -> Any:
     """The sizes and first items of what a dataset holds. No sample is loaded."""
     if isinstance(value, torch.Tensor | np.ndarray):
         with suppress(Exception):
             return tuple(value.shape), _contents(value[:8] if value.ndim > 1 else value.reshape(-1)[:256])
     if depth and isinstance(value, list | tuple | range):
-        return len(value), [_glimpse(item, scalars, depth - 1) for item in value[:8]]
+        return len(value), [_summarise(item, scalars, depth - 1) for item in value[:8]]
     if depth and isinstance(value, Mapping):
-        return [_glimpse(item, scalars, depth - 1) for item in islice(value.values(), 32)]
+        return [_summarise(item, scalars, depth - 1) for item in islice(value.values(), 32)]
     if hasattr(value, "_fingerprint"):  # Hugging Face: the same hash may not come out in two processes.
         return value._fingerprint if scalars else None
     if depth and hasattr(value, "__getitem__") and hasattr(value, "__dict__"):
         held = [item for item in vars(value).values() if scalars or not isinstance(item, int | float | str)]
-        return [_glimpse(item, scalars, depth - 1) for item in held]
+        return [_summarise(item, scalars, depth - 1) for item in held]
     if hasattr(value, "__fspath__"):
         return str(value) if scalars else None
     return value if isinstance(value, int | float | str | bytes) else None

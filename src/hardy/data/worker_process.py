@@ -18,18 +18,18 @@ from typing import Any
 import torch
 
 from hardy import compat, seeds
-from hardy.data.reading import IDLE, WHOLE_BATCH, Failure, Reader, Reply
-from hardy.faults.verdicts import Problem
-from hardy.process.signals import DUMP_SIGNAL, STOP_SIGNALS
+from hardy.data.sample_reader import IDLE, WHOLE_BATCH, Reader, Reply, SampleError
+from hardy.distributed.signals import DUMP_SIGNAL, STOP_SIGNALS
+from hardy.faults.failures import ErrorKind, Failure
 from hardy.system import signal_on_parent_death
 
 STARTING = -3
 OFFSET, MOVES, TASKS = range(3)
-"""The cells of a worker's pulse: where it is in its task, and counts of its signs of life and its tasks."""
+"""A worker's shared counters: where it is in its task, how often it has made progress, and its tasks so far."""
 
 
 @dataclass(frozen=True)
-class Assignment:
+class WorkerConfig:
     reader: Reader
     worker_id: int
     workers: int
@@ -38,23 +38,22 @@ class Assignment:
     is_forked: bool
 
 
-def serve(job: Assignment, pipe: Connection, stacks: Connection, pulse: Any) -> None:
+def serve(config: WorkerConfig, pipe: Connection, stacks: Connection, counters: Any) -> None:
     # A signal to the whole job must leave the rank its workers until it has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    _follow_parent(job.is_forked)
+    _follow_parent(config.is_forked)
     faulthandler.enable(stacks.fileno())
     faulthandler.register(DUMP_SIGNAL, stacks.fileno())
     torch.set_num_threads(1)
     # Another thread hands each tensor over, in several exchanges. By default each waits 5 ms for the GIL.
     sys.setswitchinterval(1e-4)
-    job.reader.pack = _round_trip
 
     def mark(offset: int) -> None:
-        pulse[OFFSET] = offset
-        pulse[MOVES] += 1
+        counters[OFFSET] = offset
+        counters[MOVES] += 1
 
-    unfit = _initialise(job)
+    init_failure = _initialise(config)
     # A large reply would block until it is read, and stall the prefetching.
     outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_deliver, args=(outbox, pipe), daemon=True).start()
@@ -66,34 +65,30 @@ def serve(job: Assignment, pipe: Connection, stacks: Connection, pulse: Any) -> 
             return
         if task is None:
             return
-        pulse[TASKS] += 1
+        counters[TASKS] += 1
         mark(WHOLE_BATCH)
-        _introduce(job, task.key)
+        _set_worker_info(config, task.key)
         try:
-            outbox.put(ForkingPickler.dumps(unfit or job.reader.read(task, mark)))  # type: ignore[arg-type]
+            outbox.put(ForkingPickler.dumps(init_failure or config.reader.read(task, mark)))  # type: ignore[arg-type]
         except Exception as error:
-            outbox.put(pickle.dumps(Reply(failures=[Failure.of(WHOLE_BATCH, error)])))
+            outbox.put(pickle.dumps(Reply(errors=[SampleError.of(WHOLE_BATCH, error)])))
 
 
-def _initialise(job: Assignment) -> Reply | None:
-    _introduce(job, job.key)
-    seeds.seed_all(seeds.at(job.key, job.worker_id))
+def _initialise(config: WorkerConfig) -> Reply | None:
+    _set_worker_info(config, config.key)
+    seeds.seed_all(seeds.at(config.key, config.worker_id))
     try:
-        if job.init is not None:
-            job.init(job.worker_id)
+        if config.init is not None:
+            config.init(config.worker_id)
     except Exception as error:
-        return Reply(failures=[Failure(IDLE, "start", Problem.of(error), error)])
+        return Reply(errors=[SampleError(IDLE, Failure.of(error, ErrorKind.WORKER_INIT), error)])
     return None
 
 
-def _introduce(job: Assignment, key: int) -> None:
+def _set_worker_info(config: WorkerConfig, key: int) -> None:
     """Make `torch.utils.data.get_worker_info()` work as it does in a DataLoader's worker."""
-    seed = seeds.at(key, job.worker_id) >> 1
-    compat.set_worker_info(job.worker_id, job.workers, seed, job.reader.dataset)
-
-
-def _round_trip(data: Any) -> Any:
-    return pickle.loads(pickle.dumps(data))
+    seed = seeds.at(key, config.worker_id) >> 1
+    compat.set_worker_info(config.worker_id, config.workers, seed, config.reader.dataset)
 
 
 def _deliver(outbox: "queue.SimpleQueue[bytes]", pipe: Connection) -> None:
@@ -103,7 +98,7 @@ def _deliver(outbox: "queue.SimpleQueue[bytes]", pipe: Connection) -> None:
 
 
 def _follow_parent(is_forked: bool) -> None:
-    """An orphan would hold the rank's sockets open, and its memory."""
+    """Exit when the rank does. An orphan would hold the rank's sockets open, and its memory."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     if is_forked and signal_on_parent_death(signal.SIGKILL):

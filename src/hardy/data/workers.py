@@ -17,14 +17,16 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from hardy import compat
-from hardy.data.batch import Surroundings
-from hardy.data.reading import IDLE, WHOLE_BATCH, Failure, Reader, Reply
-from hardy.data.sentry import Sentry
-from hardy.data.worker_process import MOVES, OFFSET, STARTING, TASKS, Assignment, serve
+from hardy.data.pipe_timeout import PipeTimeout
+from hardy.data.sample_reader import IDLE, WHOLE_BATCH, Reader, Reply, SampleError
+from hardy.data.worker_process import MOVES, OFFSET, STARTING, TASKS, WorkerConfig, serve
+from hardy.distributed.context import RunContext
+from hardy.distributed.signals import DUMP_SIGNAL
+from hardy.durations import format_duration
 from hardy.errors import UsageError
-from hardy.faults.verdicts import Problem, is_out_of_handles
-from hardy.process.signals import DUMP_SIGNAL
-from hardy.text import span
+from hardy.faults.classification import is_out_of_handles
+from hardy.faults.failures import ErrorKind, Failure
+from hardy.progress import Phase
 from hardy.transfers import raise_if_broken, use_device
 
 _POLL_SECONDS = 0.1
@@ -32,7 +34,7 @@ _STOP_AFTER_SECONDS = 2.0
 
 
 @dataclass
-class Ticket:
+class PendingBatch:
     task: Any
     lane: int
     """Tasks of one lane go to one worker."""
@@ -44,14 +46,14 @@ class Ticket:
 
 class _Worker:
     def __init__(self, context: Any, reader: Reader, number: int, count: int, key: int, init: Any) -> None:
-        self.waiting: deque[Ticket] = deque()
-        self.pulse = context.RawArray("q", [STARTING, 0, 0])
+        self.waiting: deque[PendingBatch] = deque()
+        self.counters = context.RawArray("q", [STARTING, 0, 0])
         self.sent = 0
         self.pipe, theirs = context.Pipe()
         self._stacks, their_stacks = context.Pipe(duplex=False)
-        job = Assignment(reader, number, count, key, init, context.get_start_method() == "fork")
+        config = WorkerConfig(reader, number, count, key, init, context.get_start_method() == "fork")
         self.process = context.Process(
-            target=serve, args=(job, theirs, their_stacks, self.pulse), daemon=True
+            target=serve, args=(config, theirs, their_stacks, self.counters), daemon=True
         )
         with theirs, their_stacks:
             self.process.start()
@@ -62,7 +64,7 @@ class _Worker:
             time.sleep(0.1)
 
     def end(self, gently: bool = False) -> tuple[int | None, str]:
-        """Returns its exit code, and the stacks that it dumped."""
+        """End it, and return its exit code and the stacks that it dumped."""
         if gently and not self.waiting:
             with suppress(OSError):
                 self.pipe.send(None)
@@ -80,123 +82,130 @@ class _Worker:
 
 
 class Workers:
-    """With a count of 0, a task runs in this process when its result is asked for."""
+    """A loader's worker processes. With a count of 0, a task runs in this process when its result is asked for."""
 
-    def __init__(self, reader: Reader, loader: DataLoader[Any], around: Surroundings) -> None:
+    def __init__(self, reader: Reader, loader: DataLoader[Any], context: RunContext) -> None:
         self.count = loader.num_workers
-        self._reader, self._loader, self._around = reader, loader, around
-        self._context = loader.multiprocessing_context or multiprocessing.get_context()
+        self._reader, self._loader, self._device = reader, loader, context.device
+        self._activity, self._stops, self._limits = context.activity, context.stops, context.settings.faults
+        self._multiprocessing = loader.multiprocessing_context or multiprocessing.get_context()
         self._workers: dict[int, _Worker] = {}
-        self._pins = loader.pin_memory and around.device.type == "cuda"
+        self._pins = loader.pin_memory and context.device.type == "cuda"
         self._pinner: ThreadPoolExecutor | None = None
-        self._sentry: Sentry | None = None
+        self._pipe_timeout: PipeTimeout | None = None
 
     @property
     def prefetch(self) -> int:
         """How many tasks to keep under way."""
         return self.count * (self._loader.prefetch_factor or 2)
 
-    def submit(self, task: Any, lane: int) -> Ticket:
-        ticket = Ticket(task, lane)
+    def submit(self, task: Any, lane: int) -> PendingBatch:
+        pending = PendingBatch(task, lane)
         if self.count:
-            self._send(ticket)
-        return ticket
+            self._send(pending)
+        return pending
 
-    def result(self, ticket: Ticket) -> Reply:
-        self._around.activity.enter("data")
-        while ticket.reply is None:
+    def result(self, pending: PendingBatch) -> Reply:
+        self._activity.enter(Phase.DATA)
+        while pending.reply is None:
             if not self.count:
-                ticket.reply = self._reader.read(ticket.task, self._around.activity.tick)
-                if ticket.reply.failures:  # A dataset may use the GPU, whose fault is no sample's.
-                    raise_if_broken(self._around.device)
-                self._pin(ticket)
-            elif not ticket.serial:
-                self._send(ticket)
+                pending.reply = self._reader.read(pending.task, self._activity.tick)
+                if pending.reply.errors:  # A dataset may use the GPU, whose fault is no sample's.
+                    raise_if_broken(self._device)
+                self._pin(pending)
+            elif not pending.serial:
+                self._send(pending)
             else:
-                self._await(ticket.lane % self.count)
+                self._await(pending.lane % self.count)
         if self._pins:  # Whatever has arrived is pinned while the step runs.
             for number, worker in list(self._workers.items()):
                 if worker.waiting and worker.pipe.poll():
                     self._receive(number)
-        return ticket.reply if ticket.pinned is None else Reply(ticket.pinned.result())
+        return pending.reply if pending.pinned is None else Reply(pending.pinned.result())
 
-    def peek(self, ticket: Ticket) -> Any:
+    def peek(self, pending: PendingBatch) -> Any:
         """The data that `result` will give, if a worker has sent it. A failure waits for `result`."""
-        while ticket.reply is None and ticket.serial and self._workers[ticket.lane % self.count].pipe.poll():
-            self._receive(ticket.lane % self.count)
-        if ticket.reply is None or (ticket.pinned is not None and ticket.pinned.exception()):
+        while (
+            pending.reply is None and pending.serial and self._workers[pending.lane % self.count].pipe.poll()
+        ):
+            self._receive(pending.lane % self.count)
+        if pending.reply is None or (pending.pinned is not None and pending.pinned.exception()):
             return None
-        return ticket.reply.data if ticket.pinned is None else ticket.pinned.result()
+        return pending.reply.data if pending.pinned is None else pending.pinned.result()
 
     def resize(self, count: int) -> None:
         self.stop()
         self.count = count
 
     def stop(self) -> None:
-        """Tickets that are still wanted will be sent again."""
+        """End the workers. Batches that are still wanted will be sent to new ones."""
         for number in list(self._workers):
-            self._retire(number, gently=True)
+            self._stop_worker(number, gently=True)
         if self._pinner is not None:
             self._pinner.shutdown()
             self._pinner = None
-        if self._sentry is not None:
-            self._sentry.close()
-            self._sentry = None
+        if self._pipe_timeout is not None:
+            self._pipe_timeout.close()
+            self._pipe_timeout = None
 
-    def _deadline(self, worker: _Worker) -> Sentry:
-        self._sentry = self._sentry or Sentry(self._around.limits.sample_timeout, self._around.activity.tick)
-        return self._sentry.over(worker.process)
+    def _deadline(self, worker: _Worker) -> PipeTimeout:
+        self._pipe_timeout = self._pipe_timeout or PipeTimeout(
+            self._limits.sample_timeout, self._activity.tick
+        )
+        return self._pipe_timeout.over(worker.process)
 
-    def _retire(self, number: int, gently: bool = False) -> tuple[int | None, str]:
+    def _stop_worker(self, number: int, gently: bool = False) -> tuple[int | None, str]:
         worker = self._workers.pop(number)
-        for ticket in worker.waiting:
-            ticket.serial = 0
+        for pending in worker.waiting:
+            pending.serial = 0
         return worker.end(gently)
 
-    def _send(self, ticket: Ticket) -> None:
-        number = ticket.lane % self.count
+    def _send(self, pending: PendingBatch) -> None:
+        number = pending.lane % self.count
         if number not in self._workers:
-            phase = self._around.activity.phase
-            self._around.activity.enter("start")
+            phase = self._activity.phase
+            self._activity.enter(Phase.START)
             try:
                 self._workers[number] = _Worker(
-                    self._context,
+                    self._multiprocessing,
                     self._reader,
                     number,
                     self.count,
-                    ticket.task.key,
+                    pending.task.key,
                     self._loader.worker_init_fn,
                 )
             except OSError as error:
-                ticket.reply = Reply(failures=[Failure(IDLE, "handles", Problem.of(error))])
+                pending.reply = Reply(errors=[SampleError(IDLE, Failure.of(error, ErrorKind.OUT_OF_HANDLES))])
                 return
             except Exception as error:
                 raise UsageError(
-                    f"A loader worker could not be started by '{self._context.get_start_method()}': {error}. "
+                    f"A loader worker could not be started by '{self._multiprocessing.get_start_method()}': {error}. "
                     "Define the dataset, collate_fn and worker_init_fn at the top level of a module."
                 ) from error
             finally:
-                self._around.activity.enter(phase)
+                self._activity.enter(phase)
         worker = self._workers[number]
-        worker.waiting.append(ticket)
-        ticket.serial = worker.sent = worker.sent + 1
+        worker.waiting.append(pending)
+        pending.serial = worker.sent = worker.sent + 1
         with suppress(OSError), self._deadline(worker):  # Waiting for the reply finds out what became of it.
-            worker.pipe.send(ticket.task)
+            worker.pipe.send(pending.task)
 
     def _await(self, number: int) -> None:
-        """Settle the worker's oldest ticket. Polls are counted, not time, which runs on in a suspension."""
-        worker, limits = self._workers[number], self._around.limits
-        moves, still, waited = worker.pulse[MOVES], 0.0, 0.0
+        """Wait for the worker's oldest task. Polls are counted, not time, which runs on in a suspension."""
+        worker, limits = self._workers[number], self._limits
+        moves, still, waited = worker.counters[MOVES], 0.0, 0.0
         while not worker.pipe.poll(_POLL_SECONDS) and worker.process.is_alive():
-            self._around.activity.tick()
+            self._activity.tick()
             waited += _POLL_SECONDS
-            if waited > _STOP_AFTER_SECONDS and (ending := self._around.stop_request()):
-                raise ending
-            still = still + _POLL_SECONDS if worker.pulse[MOVES] == moves else 0.0
-            moves = worker.pulse[MOVES]
-            if still > (limits.stall_timeout if worker.pulse[OFFSET] == STARTING else limits.sample_timeout):
+            if waited > _STOP_AFTER_SECONDS and (error := self._stops.pending()):
+                raise error
+            still = still + _POLL_SECONDS if worker.counters[MOVES] == moves else 0.0
+            moves = worker.counters[MOVES]
+            if still > (
+                limits.stall_timeout if worker.counters[OFFSET] == STARTING else limits.sample_timeout
+            ):
                 worker.dump_stacks()
-                self._lose(number, hung_for=still)
+                self._handle_lost_worker(number, hung_for=still)
                 return
         self._receive(number)
 
@@ -211,37 +220,36 @@ class Workers:
             # A batch's tensors are fetched from the worker, so its death can surface as nearly anything.
             worker.process.join(0 if is_out_of_handles(error) else 1)
             if not worker.process.is_alive():
-                self._lose(number)
+                self._handle_lost_worker(number)
                 return
-            reply = Reply(failures=[Failure.of(WHOLE_BATCH, error)])
-        ticket = worker.waiting.popleft()
-        ticket.reply = reply
-        self._pin(ticket)
+            reply = Reply(errors=[SampleError.of(WHOLE_BATCH, error)])
+        pending = worker.waiting.popleft()
+        pending.reply = reply
+        self._pin(pending)
 
-    def _lose(self, number: int, hung_for: float = 0.0) -> None:
+    def _handle_lost_worker(self, number: int, hung_for: float = 0.0) -> None:
         worker = self._workers[number]
         # It may have died in a later task, and taken the replies to earlier ones with it.
-        ticket = next((t for t in worker.waiting if t.serial == worker.pulse[TASKS]), worker.waiting[0])
-        offset = max(IDLE, worker.pulse[OFFSET]) if ticket.serial == worker.pulse[TASKS] else IDLE
-        code, stacks = self._retire(number)
+        pending = next((t for t in worker.waiting if t.serial == worker.counters[TASKS]), worker.waiting[0])
+        offset = max(IDLE, worker.counters[OFFSET]) if pending.serial == worker.counters[TASKS] else IDLE
+        code, stacks = self._stop_worker(number)
         if hung_for:
             failure = Failure(
-                offset, "hang", Problem(f"Hung for {span(hung_for)} in a loader worker", stacks)
+                ErrorKind.HANG, f"Hung for {format_duration(hung_for)} in a loader worker", stacks
             )
         else:
             how = signal.Signals(-code).name if code and code < 0 else f"exit code {code}"
-            is_shm = how == "SIGBUS" and offset < 0
-            failure = Failure(
-                offset, "handles" if is_shm else "crash", Problem(f"A loader worker died ({how})", stacks)
-            )
-        ticket.reply = Reply(failures=[failure])
+            is_out_of_shm = code == -signal.SIGBUS and offset < 0
+            kind = ErrorKind.OUT_OF_HANDLES if is_out_of_shm else ErrorKind.CRASH
+            failure = Failure(kind, f"A loader worker died ({how})", stacks)
+        pending.reply = Reply(errors=[SampleError(offset, failure)])
 
-    def _pin(self, ticket: Ticket) -> None:
-        if self._pins and ticket.reply is not None and not ticket.reply.failures:
+    def _pin(self, pending: PendingBatch) -> None:
+        if self._pins and pending.reply is not None and not pending.reply.errors:
             if self._pinner is None:
                 self._pinner = ThreadPoolExecutor(1, "hardy-pin")
-            ticket.pinned = self._pinner.submit(self._pinned, ticket.reply.data)
+            pending.pinned = self._pinner.submit(self._pinned, pending.reply.data)
 
     def _pinned(self, data: Any) -> Any:
-        use_device(self._around.device)  # As the pool's initializer, a GPU's error would be lost.
+        use_device(self._device)  # As the pool's initializer, a GPU's error would be lost.
         return compat.pin_memory(data)

@@ -1,4 +1,4 @@
-"""A scratch folder that stands in for whatever run folder a script names."""
+"""A scratch folder that takes the place of whatever run folder a script names."""
 
 import errno
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from hardy.storage import open_folder
+from hardy.rundir.storage import open_folder
 
 OWN_ENTRIES = ("status.json", "config.json", "attempts", "events", "metrics", "checkpoints", "stop")
 """What hardy keeps in a run folder. Anything else there is the script's."""
@@ -23,16 +23,16 @@ _CHANGED_PATHS = {
 
 
 class Sandbox:
-    """Paths are mirrored, so a script that derives one run folder from another still gets a stand-in."""
+    """Paths are mirrored, so a script that derives one run folder from another is still redirected."""
 
-    def __init__(self, root: Path, furnish: Callable[[Path], None] = lambda _: None) -> None:
-        self._root, self._furnish = root.resolve(), furnish
+    def __init__(self, root: Path, populate: Callable[[Path], None] = lambda _: None) -> None:
+        self._root, self._populate = root.resolve(), populate
         self._protected: list[Path] = []
 
     def holds(self, location: str) -> bool:
         return "://" not in location and Path(os.path.realpath(location)).is_relative_to(self._root)
 
-    def stand_in(self, location: str) -> str:
+    def redirect(self, location: str) -> str:
         if self.holds(location):
             return location
         if _is_remote(location):
@@ -42,17 +42,17 @@ class Sandbox:
             path = self._root / "local" / open_folder(location).path.lstrip("/")
         if not path.exists():
             path.mkdir(parents=True, exist_ok=True)
-            self._furnish(path)
+            self._populate(path)
         return str(path)
 
     def original(self, text: str) -> str:
-        """`text`, with any stand-in's path put back."""
+        """`text`, with the real path in place of any scratch path."""
         if text.startswith(remote := f"{self._root}/remote/"):
             return unquote(text.removeprefix(remote))
         return text.replace(f"{self._root}/local", "")
 
     def protect(self, location: str) -> None:
-        """For the rest of this process, Python refuses to write there. A script may spell the path out."""
+        """Make Python refuse to write there, for the rest of this process. A script may spell the path out."""
         if _is_remote(location):
             return
         if not self._protected:

@@ -12,9 +12,10 @@ import hardy.trainer
 from hardy.config.loading import Config, load_config, prepare
 from hardy.config.settings import Settings
 from hardy.diagnosis.sandbox import Sandbox
-from hardy.errors import UsageError, exit_on_error
+from hardy.errors import UsageError
+from hardy.launch.exits import exit_on_error
 from hardy.launch.flags import Program
-from hardy.launch.worker import _run_as_main
+from hardy.launch.forkserver.rank import run_as_main
 from hardy.trainer import Trainer
 
 Adjust = Callable[[Settings], Mapping[str, Any]]
@@ -24,17 +25,17 @@ Adjust = Callable[[Settings], Mapping[str, Any]]
 def run_script(
     program: Program, sandbox: Sandbox, instead_of_fit: Callable[[Trainer], NoReturn], adjust: Adjust
 ) -> NoReturn:
-    """This takes the process over. What follows `fit()` never runs: it might publish a model."""
+    """Run the script in this process, and never return. What follows `fit()` never runs: it might publish a model."""
 
     def load_redirected(*files: Any, **options: Any) -> Any:
         cfg = load_config(*files, **options)
         if cfg.trainer.get("run_dir"):
-            cfg.trainer.run_dir = sandbox.stand_in(cfg.trainer.run_dir)
+            cfg.trainer.run_dir = sandbox.redirect(cfg.trainer.run_dir)
         return cfg
 
     def prepare_redirected(cfg: Any) -> Config:
         config = prepare(cfg)
-        changes = {**adjust(config.settings), "run_dir": sandbox.stand_in(config.settings.run_dir)}
+        changes = {**adjust(config.settings), "run_dir": sandbox.redirect(config.settings.run_dir)}
         for key, value in changes.items():
             OmegaConf.update(config.tree, f"trainer.{key}", value)
         return prepare(config.tree)
@@ -51,7 +52,7 @@ def run_script(
     ours = sys.modules["__main__"]  # Held, or its globals would go while its code still runs.
     sys.modules["__main__"] = ModuleType("__main__")
     sys.path.insert(0, program.first_import_path)
-    _run_as_main(program)
+    run_as_main(program)
     del ours
     with exit_on_error():
         raise UsageError(f"{program.target} ended without calling fit() on a hardy.Trainer.")

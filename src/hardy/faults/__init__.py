@@ -1,1 +1,1 @@
-"""What an error means and what to do about it. Pure policy: no I/O."""
+"""Fault policy, with no I/O: classifying errors, the skip budget, and when to restart."""

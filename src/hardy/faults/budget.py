@@ -1,20 +1,24 @@
-"""When skipping stops being bad luck and becomes a bug."""
+"""The skip budget: how many samples or steps may be skipped before that counts as a bug.
+
+Each skip adds 1 to a balance, the "debt", and each sample or step that is seen takes `max_skipped_fraction`
+off it. It never goes below 0, so a long healthy past does not excuse a burst of failures now.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-from hardy.text import some
+from hardy.faults.failures import ErrorKind, Failure
+from hardy.text import abbreviate
 
 ALWAYS_ALLOWED = 10
 LONGEST_STREAK = 5
 """So many steps in a row may be skipped."""
 SAMPLE_WINDOW = 100_000
 STEP_WINDOW = 10_000
+_MOST_CAUSES, _MOST_EXAMPLES = 100, 8
 
 
-def settle(debt: float, skipped: int, seen: int, fraction: float) -> float:
-    """Skips add to a debt that good work pays off, so a long healthy past is no licence for the present."""
+def next_debt(debt: float, skipped: int, seen: int, fraction: float) -> float:
     return max(0.0, debt + skipped - fraction * seen)
 
 
@@ -22,23 +26,29 @@ def is_over(debt: float, seen_in_all: int, fraction: float, window: int) -> bool
     return debt > max(ALWAYS_ALLOWED, fraction * min(seen_in_all, window))
 
 
-@dataclass
-class Causes:
-    """The recent skips, grouped for the message that ends a run."""
+class SkipCauses:
+    """The skips grouped by cause, for the message that ends a run."""
 
-    _counts: Counter[str] = field(default_factory=Counter)
-    _examples: dict[str, tuple[str, list[object]]] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._examples: dict[str, tuple[Failure, list[object]]] = {}
 
-    def add(self, cause: str, summary: str, indices: Sequence[object]) -> None:
-        if cause in self._counts or len(self._counts) < 100:
+    def add(self, failure: Failure, samples: Sequence[object] = ()) -> None:
+        if (cause := failure.cause) in self._counts or len(self._counts) < _MOST_CAUSES:
             self._counts[cause] += 1
-            known = self._examples.setdefault(cause, (summary, []))[1]
-            known += indices[: 9 - len(known)]
+            known = self._examples.setdefault(cause, (failure, []))[1]
+            known += samples[: _MOST_EXAMPLES + 1 - len(known)]
+
+    @property
+    def commonest_kind(self) -> ErrorKind:
+        [(cause, _)] = self._counts.most_common(1)
+        return self._examples[cause][0].kind
 
     def __str__(self) -> str:
         lines = []
         for cause, count in self._counts.most_common(5):
-            summary, indices = self._examples[cause]
-            where = f" (samples {some(indices[:8])}{', ...' * (len(indices) > 8)})" if indices else ""
-            lines.append(f"  {count} x {summary}{where}")
+            failure, samples = self._examples[cause]
+            more = ", ..." * (len(samples) > _MOST_EXAMPLES)
+            where = f" (samples {abbreviate(samples[:_MOST_EXAMPLES])}{more})" if samples else ""
+            lines.append(f"  {count} x {failure.summary}{where}")
         return "\n".join(lines)

@@ -9,7 +9,7 @@ _SMOOTHING = 0.05
 
 
 def track_loss(progress: Progress, loss: float, factor: float) -> None:
-    """Call with the loss of the step in progress."""
+    """Update the loss's recent level, and note where a spike began. `loss` is of the step in progress."""
     level = loss if progress.loss_level is None else progress.loss_level
     if progress.updates > _SETTLING_UPDATES and loss - level > (factor - 1) * abs(level):
         if progress.spike_start is None:

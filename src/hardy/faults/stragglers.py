@@ -15,7 +15,7 @@ class Stragglers:
         self._windows = 0
 
     def observe(self, busy_seconds: Sequence[float]) -> tuple[int, float] | None:
-        """Takes each rank's own work in one window. Gives the rank and its ratio once it is persistent."""
+        """Return the rank and its ratio once it is persistently slow. Takes each rank's busy time in one window."""
         slowest = max(range(len(busy_seconds)), key=busy_seconds.__getitem__)
         own = busy_seconds[slowest]
         usual = median(seconds for rank, seconds in enumerate(busy_seconds) if rank != slowest)

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from hardy.config.durations import parse_duration
+from hardy.durations import parse_duration
 from hardy.errors import UsageError
-from hardy.launch.reactor import import_torch
-from hardy.launch.verdict import Limits
+from hardy.launch.event_loop import import_torch
+from hardy.launch.restart_policy import RestartLimits
 
 _RENDEZVOUS_NUMBERS = (
     "join_timeout",
@@ -47,7 +47,7 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Meeting:
+class RendezvousConfig:
     """Where and how several nodes find each other."""
 
     min_nodes: int
@@ -78,11 +78,11 @@ class Flags:
     program: Program
     ranks: int
     """On this node."""
-    meeting: Meeting | None
+    rendezvous: RendezvousConfig | None
     """None for a job on one node."""
     run_id: str
     role: str
-    limits: Limits
+    limits: RestartLimits
     monitor_interval: float
     shutdown_timeout: float
     extra_signals: tuple[signal.Signals, ...]
@@ -99,7 +99,7 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message[0].upper()}{message[1:]}. See 'hardy run --help'.")
 
     def flag(self, name: str, *short: str, **options: Any) -> None:
-        """Like torchrun: dashes or underscores, and a default from the variable PET_<NAME>."""
+        """Add a flag as torchrun does: with dashes or underscores, and a default from the variable PET_<NAME>."""
         underscored = name.replace("-", "_")
         if (given := os.environ.get(f"PET_{underscored.upper()}")) is not None:
             options["default"] = given not in ("", "0") if options.get("action") == "store_true" else given
@@ -118,7 +118,11 @@ def build_parser() -> argparse.ArgumentParser:
     flag = parser.flag
     flag("nproc-per-node", default="1", metavar="N", help="ranks on this node, or gpu, cpu or auto")
     flag("nnodes", default="1", metavar="N|MIN:MAX", help="how many nodes")
-    flag("rdzv-backend", metavar="static|c10d", help="how nodes meet; MIN:MAX means c10d, else static")
+    flag(
+        "rdzv-backend",
+        metavar="static|c10d",
+        help="how nodes find each other; MIN:MAX means c10d, else static",
+    )
     flag("rdzv-endpoint", default="", metavar="HOST:PORT", help="the node that the others connect to")
     flag("rdzv-id", default="none", metavar="ID", help="tells jobs apart that share an endpoint")
     flag("rdzv-conf", default="", metavar="KEY=VALUE,...", help="time-outs of the rendezvous, and is_host")
@@ -136,7 +140,11 @@ def build_parser() -> argparse.ArgumentParser:
         help="import once, not on each restart",
     )
     flag("max-crashes-per-host", type=int, metavar="N", help="exit 75 when one host has caused so many")
-    flag("start-method", choices=["forkserver", "fork", "spawn"], help="spawn starts every rank afresh")
+    flag(
+        "start-method",
+        choices=["forkserver", "fork", "spawn"],
+        help="spawn starts every rank as a new process",
+    )
     flag("module", "-m", action="store_true", help="run a module, as python -m does")
     flag("no-python", action="store_true", help="run an executable")
     flag("run-path", action="store_true", help="run a Python script, even with --no-python")
@@ -178,10 +186,10 @@ def parse_flags(argv: Sequence[str]) -> Flags:
     return Flags(
         program=_program(args),
         ranks=_ranks(args.nproc_per_node),
-        meeting=None if args.standalone else _meeting(args),
+        rendezvous=None if args.standalone else _rendezvous(args),
         run_id=args.rdzv_id or "none",
         role=args.role,
-        limits=Limits(args.max_restarts, args.max_crashes_per_host),
+        limits=RestartLimits(args.max_restarts, args.max_crashes_per_host),
         monitor_interval=args.monitor_interval,
         shutdown_timeout=shutdown_timeout,
         extra_signals=tuple(map(_signal, split_list(args.signals_to_handle))),
@@ -239,7 +247,7 @@ def _ranks(text: str) -> int:
     return int(text)
 
 
-def _meeting(args: argparse.Namespace) -> Meeting | None:
+def _rendezvous(args: argparse.Namespace) -> RendezvousConfig | None:
     counts = re.fullmatch(r"(\d+)(?::(\d+))?", args.nnodes)
     least, most = (int(counts[1]), int(counts[2] or counts[1])) if counts else (0, 0)
     if not 0 < least <= most:
@@ -263,10 +271,10 @@ def _meeting(args: argparse.Namespace) -> Meeting | None:
         host, port = _endpoint(args.master_addr, args.master_port)
     settings, is_host = _rendezvous_settings(args.rdzv_conf)
     if backend == "static":
-        return Meeting(
+        return RendezvousConfig(
             least, most, host, port, args.node_rank, args.node_rank == 0, args.local_addr, settings
         )
-    return Meeting(least, most, host, port, None, is_host, args.local_addr, settings)
+    return RendezvousConfig(least, most, host, port, None, is_host, args.local_addr, settings)
 
 
 def _endpoint(text: str, default_port: int) -> tuple[str, int]:

@@ -14,8 +14,8 @@ from torch.distributed.elastic.multiprocessing.tail_log import TailLog
 
 from hardy import compat
 from hardy.errors import UsageError
+from hardy.launch.event_loop import say
 from hardy.launch.flags import LogFlags
-from hardy.launch.reactor import say
 
 
 class Logs:
@@ -35,30 +35,28 @@ class Logs:
             yield LogsDest(streams, streams)
             return
         places = self._specs.reify(environments)
-        template, shared = (
-            Template(self._flags.prefix),
-            {"role_name": self._role, "hostname": socket.gethostname()},
-        )
+        template = Template(self._flags.prefix)
+        shared = {"role_name": self._role, "hostname": socket.gethostname()}
         prefixes = {
             local: template.safe_substitute(shared, rank=variables["RANK"], local_rank=local)
             for local, variables in environments.items()
         }
         with ExitStack() as stack:
 
-            def follow(files: dict[int, str], into: TextIO, needles: tuple[str, ...] = ()) -> None:
-                tail = TailLog(self._role, files, into, prefixes, 0.02, **compat.line_filter_options(needles))
+            def follow(files: dict[int, str], into: TextIO, filters: tuple[str, ...] = ()) -> None:
+                tail = TailLog(self._role, files, into, prefixes, 0.02, **compat.line_filter_options(filters))
                 stack.callback(tail.start().stop)
 
             filtered_stdout, filtered_stderr = compat.filtered_logs(places)
-            for files, console, needles, copy in (
+            for files, console, filters, copy in (
                 (places.tee_stdouts, sys.stdout, self._flags.stdout_filters, filtered_stdout),
                 (places.tee_stderrs, sys.stderr, self._flags.stderr_filters, filtered_stderr),
             ):
                 if hasattr(console, "reconfigure"):
                     console.reconfigure(line_buffering=True)
                 follow(files, console)
-                if needles:
-                    follow(files, stack.enter_context(open(copy, "w", buffering=1)), needles)
+                if filters:
+                    follow(files, stack.enter_context(open(copy, "w", buffering=1)), filters)
             yield places
 
 

@@ -1,4 +1,4 @@
-"""How nodes meet: torch's rendezvous, made to outlast a lost host and to serve fixed node ranks too."""
+"""How nodes find each other: torch's rendezvous, made to outlast a lost host and to serve fixed node ranks too."""
 
 import json
 import logging
@@ -28,8 +28,9 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 
 from hardy import compat
 from hardy.errors import Interrupted, UsageError
-from hardy.launch.flags import Meeting
+from hardy.launch.flags import RendezvousConfig
 from hardy.launch.stores import host_rendezvous, route_to
+from hardy.retry import attempts
 
 CONNECTION_ERRORS = (RendezvousError, RuntimeError)  # All of c10d's are RuntimeErrors.
 _LAST_CALL_AGAIN = timedelta(seconds=5)
@@ -43,14 +44,14 @@ class JobEnded(Exception):
 
 
 @dataclass(frozen=True)
-class Census:
+class Membership:
     gone: frozenset[int]
     """Nodes of this round that have left it, or have stopped sending heartbeats."""
     waiting: int
 
 
-class OneNode(RendezvousHandler):
-    """Nobody to meet, so no port to clash on and nothing to wait for."""
+class SingleNodeRendezvous(RendezvousHandler):
+    """The rendezvous of a job on one node: no port to clash on, and nothing to wait for."""
 
     def __init__(self, run_id: str) -> None:
         self._run_id = run_id
@@ -79,23 +80,23 @@ class OneNode(RendezvousHandler):
         return True
 
 
-class Nodes(OneNode):
-    """Every method but `disconnect` talks to the host, and may block for ever."""
+class MultiNodeRendezvous(SingleNodeRendezvous):
+    """The rendezvous of several nodes. Every method but `disconnect` talks to the host, and may block for ever."""
 
-    def __init__(self, meeting: Meeting, run_id: str) -> None:
+    def __init__(self, rendezvous: RendezvousConfig, run_id: str) -> None:
         super().__init__(run_id)
-        self.meeting = meeting
-        self.endpoint = f"{meeting.host}:{meeting.port}"
+        self.rendezvous = rendezvous
+        self.endpoint = f"{rendezvous.host}:{rendezvous.port}"
         self.contacts = 0
         """Grows with every answer from the host."""
         self.names: dict[int, str] = {}
         """Of the nodes in this round."""
-        self.join_timeout = meeting.settings.get("join_timeout", 600.0)
-        self._beat = meeting.settings.get("keep_alive_interval", 2.0)
-        self._missed_beats = meeting.settings.get("keep_alive_max_attempt", 5)
-        self.patience = self._beat * self._missed_beats
+        self.join_timeout = rendezvous.settings.get("join_timeout", 600.0)
+        self._beat = rendezvous.settings.get("keep_alive_interval", 2.0)
+        self._missed_beats = rendezvous.settings.get("keep_alive_max_attempt", 5)
+        self.timeout = self._beat * self._missed_beats
         """A node that is silent for longer is lost."""
-        self._server = host_rendezvous(meeting)
+        self._server = host_rendezvous(rendezvous)
         self.is_host = self._server is not None
         self._handler: DynamicRendezvousHandler | None = None
         self._places: dict[int, int] = {}
@@ -105,11 +106,10 @@ class Nodes(OneNode):
         logging.getLogger(DynamicRendezvousHandler.__module__).setLevel(logging.ERROR)
 
     def get_backend(self) -> str:
-        return "c10d" if self.meeting.node_rank is None else "static"
+        return "c10d" if self.rendezvous.node_rank is None else "static"
 
     def next_rendezvous(self) -> RendezvousInfo:
-        deadline = time.monotonic() + self.join_timeout
-        while time.monotonic() < deadline:
+        for _ in attempts(self.join_timeout, delay=0.2):
             try:
                 if self._handler or self._connect():
                     return self._join()
@@ -117,12 +117,11 @@ class Nodes(OneNode):
                 raise JobEnded(int(self._store.get(self._end_key))) from None
             except RendezvousTimeoutError:
                 raise Interrupted(
-                    f"Fewer than {self.meeting.min_nodes} nodes came to {self.endpoint} in time. "
+                    f"Fewer than {self.rendezvous.min_nodes} nodes joined at {self.endpoint} in time. "
                     "Check that each has the same --nnodes, endpoint and --rdzv-id."
                 ) from None
             except CONNECTION_ERRORS:
                 self.disconnect()
-            time.sleep(0.2)
         raise self.host_is_silent()
 
     def host_is_silent(self) -> Interrupted:
@@ -131,17 +130,17 @@ class Nodes(OneNode):
             "that names one of its nodes."
         )
 
-    def census(self) -> Census:
+    def membership(self) -> Membership:
         handler = self._handler
         if handler is None:
             raise RendezvousError("disconnected")
         waiting = handler.num_nodes_waiting()  # This also refreshes the state, once a second.
         state = compat.rendezvous_state(handler)
         present = list(state.participants.values()) if state.round == self._round else []
-        return Census(frozenset(self.names) - {self._places[place] for place in present}, waiting)
+        return Membership(frozenset(self.names) - {self._places[place] for place in present}, waiting)
 
     def num_nodes_waiting(self) -> int:
-        return self.census().waiting
+        return self.membership().waiting
 
     def disconnect(self) -> None:
         """The next rendezvous starts from a new connection, as a new node."""
@@ -149,32 +148,36 @@ class Nodes(OneNode):
             threading.Thread(target=compat.stop_heartbeats, args=(self._handler,), daemon=True).start()
             self._handler = None
 
-    def announce_end(self, exit_code: int, during_meeting: bool) -> None:
-        """To the nodes that are in no attempt, such as spares. They would go on waiting for one."""
+    def announce_end(self, exit_code: int, during_rendezvous: bool) -> None:
+        """Pass the exit code to the nodes that are in no attempt, such as spares. They would keep waiting."""
         if not self.is_host or self._handler is None:
             return
         with suppress(*CONNECTION_ERRORS):
             self._store.set(self._end_key, str(exit_code))
             self._handler.shutdown()
             state = compat.rendezvous_state(self._handler)
-            if state.wait_list or state.redundancy_list or (during_meeting and len(state.participants) > 1):
+            if (
+                state.wait_list
+                or state.redundancy_list
+                or (during_rendezvous and len(state.participants) > 1)
+            ):
                 time.sleep(3)  # They look once a second, through a cache of a second.
 
     def _connect(self) -> bool:
-        meeting, settings = self.meeting, self.meeting.settings
+        rendezvous, settings = self.rendezvous, self.rendezvous.settings
         # c10d would try by itself, but with a warning and a C++ stack for each attempt.
-        if (own_address := route_to(meeting.host, meeting.port)) is None:
+        if (own_address := route_to(rendezvous.host, rendezvous.port)) is None:
             return False
-        self.address = meeting.local_addr or (meeting.host if self.is_host else own_address)
+        self.address = rendezvous.local_addr or (rendezvous.host if self.is_host else own_address)
         read_timeout = timedelta(seconds=settings.get("read_timeout", 60))
-        self._store = TCPStore(meeting.host, meeting.port, is_master=False, timeout=read_timeout)
+        self._store = TCPStore(rendezvous.host, rendezvous.port, is_master=False, timeout=read_timeout)
         timeouts = _Timeouts(self, settings | {"join_timeout": self.join_timeout})
         self._handler = DynamicRendezvousHandler.from_backend(
             self._run_id,
             self._store,
             _Backend(self, self._store, self._run_id),
-            meeting.min_nodes,
-            meeting.max_nodes,
+            rendezvous.min_nodes,
+            rendezvous.max_nodes,
             f"{int(not self.is_host)} {socket.gethostname()} {self.address}",  # Nodes are sorted by this.
             timeouts,
         )
@@ -187,7 +190,7 @@ class Nodes(OneNode):
         compat.preset_rank_store(handler, RendezvousStoreInfo(self.address, 0), self._store)
         info = handler.next_rendezvous()
         self._round = compat.rendezvous_state(handler).round
-        node = info.rank if self.meeting.node_rank is None else self.meeting.node_rank
+        node = info.rank if self.rendezvous.node_rank is None else self.rendezvous.node_rank
         info.store.set(f"node/{info.rank}", json.dumps([node, socket.gethostname()]))
         everyone = [
             json.loads(one) for one in info.store.multi_get([f"node/{n}" for n in range(info.world_size)])
@@ -200,12 +203,12 @@ class Nodes(OneNode):
         return RendezvousInfo(info.store, node, info.world_size, RendezvousStoreInfo(self.address, 0))
 
     @property
-    def is_first_meeting(self) -> bool:
+    def is_first_round(self) -> bool:
         return self._handler is None or compat.rendezvous_state(self._handler).round == 0
 
 
 class _Backend(C10dRendezvousBackend):
-    def __init__(self, nodes: Nodes, store: Store, run_id: str) -> None:
+    def __init__(self, nodes: MultiNodeRendezvous, store: Store, run_id: str) -> None:
         self._nodes = nodes
         super().__init__(store, run_id)
 
@@ -216,12 +219,12 @@ class _Backend(C10dRendezvousBackend):
 
 
 class _Timeouts(RendezvousTimeout):
-    def __init__(self, nodes: Nodes, settings: dict[str, float]) -> None:
+    def __init__(self, nodes: MultiNodeRendezvous, settings: dict[str, float]) -> None:
         given = (settings.get(f"{name}_timeout") for name in ("join", "last_call", "close", "heartbeat"))
         super().__init__(*(timedelta(seconds=seconds) if seconds else None for seconds in given))
         self._nodes, self._chosen = nodes, "last_call_timeout" in settings
 
     @property
     def last_call(self) -> timedelta:
-        # The first meeting waits for nodes that are still starting. Later, all that can come are there.
-        return super().last_call if self._chosen or self._nodes.is_first_meeting else _LAST_CALL_AGAIN
+        # The first round waits for nodes that are still starting. Later, all that can come are there.
+        return super().last_call if self._chosen or self._nodes.is_first_round else _LAST_CALL_AGAIN

@@ -11,7 +11,7 @@ from torch.distributed import TCPStore
 
 from hardy import compat
 from hardy.errors import UsageError
-from hardy.launch.flags import Meeting
+from hardy.launch.flags import RendezvousConfig
 
 
 def host_store(address: str, port: int = 0) -> TCPStore:
@@ -30,17 +30,17 @@ def host_store(address: str, port: int = 0) -> TCPStore:
     return compat.store_on_socket(address, port, listener.detach(), timedelta(seconds=60))
 
 
-def host_rendezvous(meeting: Meeting) -> TCPStore | None:
-    """The store in which the nodes meet, if it is for this launcher to host."""
-    if meeting.is_host is False or (meeting.is_host is None and not _is_this_node(meeting.host)):
+def host_rendezvous(rendezvous: RendezvousConfig) -> TCPStore | None:
+    """The rendezvous store, if it is for this launcher to host."""
+    if rendezvous.is_host is False or (rendezvous.is_host is None and not _is_this_node(rendezvous.host)):
         return None
     try:
-        return host_store(meeting.host, meeting.port)
+        return host_store(rendezvous.host, rendezvous.port)
     except OSError as error:
-        if meeting.is_host is None and error.errno == errno.EADDRINUSE:
+        if rendezvous.is_host is None and error.errno == errno.EADDRINUSE:
             return None  # Another launcher on this node was quicker.
         raise UsageError(
-            f"This node is to host the rendezvous, but cannot listen on port {meeting.port}: "
+            f"This node is to host the rendezvous, but cannot listen on port {rendezvous.port}: "
             f"{os.strerror(error.errno or 0)}. Choose another port, and check that only one node hosts."
         ) from None
 
@@ -53,7 +53,7 @@ def route_to(host: str, port: int) -> str | None:
 
 
 def is_loopback(address: str) -> bool:
-    """As written. A host's own name may resolve to a loopback address, and still be meant for others."""
+    """Whether it is written as one. A host's own name may resolve to loopback, and still be meant for others."""
     with suppress(ValueError):
         return ipaddress.ip_address(address).is_loopback
     return address == "localhost"

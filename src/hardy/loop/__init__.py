@@ -1,1 +1,1 @@
-"""A run from start to end: restore, step, validate, save, stop."""
+"""A run from start to end: build, resume, train, validate, save and shut down."""

@@ -1,92 +1,73 @@
-"""The background chores of a run: its record, its status, its progress bar, and its loggers."""
+"""A rank's background chores: flushing its records and, on rank 0, the status and the progress bar."""
 
-import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
-from hardy.checkpoint.ownership import Ownership
+from hardy.cluster import node_name
+from hardy.distributed.context import RunContext
 from hardy.errors import Interrupted, Stopped
-from hardy.process.activity import Activity
-from hardy.process.launcher import Launcher
-from hardy.process.scheduler import node_name
-from hardy.process.signals import StopRequests
-from hardy.record.progress_bar import ProgressLines, open_display
-from hardy.record.recorder import Recorder
-from hardy.record.status_writer import StatusWriter, beat_seconds
+from hardy.launch.client import LauncherClient
+from hardy.repeater import Repeater
+from hardy.reporting.progress_bar import ProgressLines, open_display
+from hardy.reporting.status_writer import StatusWriter
+from hardy.rundir.events import EventKind, TimingEvent
+from hardy.rundir.ownership import Ownership
+from hardy.rundir.status import beat_seconds, is_stop_requested
 
 _TIMING_SECONDS = 30.0
 
 
-class Repeater:
-    """Calls `action` in a thread of its own until closed."""
+class StatusHeartbeat:
+    """A thread that runs until `close`. It also notices the requests to stop that come through files."""
 
-    def __init__(self, name: str, seconds: float, action: Callable[[], None]) -> None:
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._repeat, args=(seconds, action), name=name, daemon=True)
-        self._thread.start()
-
-    def _repeat(self, seconds: float, action: Callable[[], None]) -> None:
-        while not self._closed.wait(seconds):
-            action()
-
-    def close(self, patience: float = 30.0) -> None:
-        self._closed.set()
-        self._thread.join(patience)
-
-
-class Heartbeat:
     def __init__(
-        self,
-        owned: Ownership,
-        status: StatusWriter | None,
-        recorder: Recorder,
-        activity: Activity,
-        stops: StopRequests,
-        launcher: Launcher,
+        self, context: RunContext, ownership: Ownership, launcher: LauncherClient, status: StatusWriter | None
     ) -> None:
         """`status` is given on rank 0 alone."""
-        self.steps = 0
-        self.first_step_seconds: float | None = None
-        self._owned, self._status, self._recorder = owned, status, recorder
-        self._activity, self._stops, self._launcher = activity, stops, launcher
+        self._context, self._ownership, self._launcher, self._status = context, ownership, launcher, status
         self._timed_at = time.monotonic()
         self._display: ProgressLines | None = None
-        self._beats = Repeater("hardy-heartbeat", beat_seconds(owned.run), self._beat)
         self._redraws: Repeater | None = None
+        self._beats = Repeater("hardy-heartbeat", beat_seconds(ownership.run), self._beat)
 
     def show_progress(self) -> None:
         if (status := self._status) is not None:
             self._display = display = open_display()
-            self._redraws = Repeater("hardy-progress", 0.25, lambda: display.show(status.refresh()))
+            self._redraws = Repeater("hardy-progress", 0.25, lambda: display.show(status.current()))
 
     def _beat(self) -> None:
+        stops = self._context.stops
         if self._launcher.is_gone:
-            self._stops.request(Interrupted("The launcher is gone."))
+            stops.request(Interrupted("The launcher is gone."))
         if time.monotonic() - self._timed_at > _TIMING_SECONDS:
-            self.note_timing()
-        self._recorder.flush()
+            self._timed_at = time.monotonic()
+            record_timing(self._context)
+        self._context.recorder.flush()
+        if self._status is None:
+            return
         with suppress(OSError):  # A failed save says what is wrong with the storage.
-            if self._status is not None and self._owned.is_replaced():
-                self._stops.request(Interrupted("Another job has taken over the run."))
-            elif self._status is not None:
-                self._status.write()
-                if self._owned.run.read("stop").decode(errors="replace").strip() == self._launcher.id:
-                    self._stops.request(Stopped("Stopped by 'hardy stop'."))
+            if self._ownership.is_replaced():
+                stops.request(Interrupted("Another job has taken over the run."))
+                return
+            self._status.write()
+            if is_stop_requested(self._ownership.run, self._launcher.id):
+                stops.request(Stopped("Stopped by 'hardy stop'."))
 
-    def note_timing(self) -> None:
-        self._timed_at = time.monotonic()
-        seconds = {phase: round(total, 4) for phase, total in self._activity.seconds.copy().items()}
-        details: dict[str, Any] = {
-            "host": node_name(),
-            "steps": self.steps,
-            "first_step": self.first_step_seconds,
-        }
-        self._recorder.note("timing", "Time by phase.", seconds=seconds, **details)
-
-    def close(self, patience: float = 30.0) -> None:
-        self._beats.close(patience)
+    def close(self, timeout: float = 30.0) -> None:
+        self._beats.close(timeout)
         if self._redraws is not None and self._display is not None:
-            self._redraws.close(patience)
+            self._redraws.close(timeout)
             self._display.close()
+
+
+def record_timing(context: RunContext) -> None:
+    activity = context.activity
+    event = TimingEvent(
+        EventKind.TIMING,
+        "Time by phase.",
+        seconds={phase.value: round(total, 4) for phase, total in activity.seconds.copy().items()},
+        host=node_name(),
+        steps=activity.steps,
+        first_step=activity.first_step_seconds,
+    )
+    context.recorder.record(event, quiet=True)

@@ -1,75 +1,123 @@
-"""Which rank saves after an alarm. One tries, and two stand by in case it fails, blocks or dies.
+"""The rescue checkpoint: after an alarm one rank saves alone, and two stand by in case it fails, blocks or dies.
 
-The ranks' links may be gone by now, so they agree through files in the run folder.
+The control channel may be gone by now, so the ranks agree through files in the run folder.
 """
 
-import json
 import time
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import count
 
-from hardy.checkpoint.ownership import Ownership
-from hardy.checkpoint.saver import ShowProgress
-from hardy.loop.heartbeat import Repeater
-from hardy.record.history import read_json
+from hardy.checkpoint.saver import Saver, ShowProgress
+from hardy.distributed.alarm import all_stacks
+from hardy.distributed.context import RunContext
+from hardy.loop.step_monitor import StepMonitor
+from hardy.records import StrEnum
+from hardy.repeater import Repeater
+from hardy.rundir.events import Event, EventKind
+from hardy.rundir.json_files import dump_record, read_record
+from hardy.rundir.ownership import Ownership
+from hardy.state.registry import StateRegistry
+from hardy.step.metrics import StepMetrics
 
 TURNS = 3
 SILENCE_SECONDS = 15.0
 """A rescuer that has not written its note for this long is taken for dead."""
 _LONGEST_PAUSE = 0.25
 
-Rescue = Callable[[int, ShowProgress], bool]
-"""Saves alone, in the turn of this number, and returns whether it did."""
+
+class _Outcome(StrEnum):
+    WORKING = "working"
+    SAVED = "saved"
+    FAILED = "failed"
 
 
-class RescueTurn:
-    """One rank's place in the queue of rescuers."""
+@dataclass(frozen=True)
+class _Note:
+    """What the rank at work tells those that stand by."""
 
-    def __init__(self, owned: Ownership, number: int) -> None:
-        self.number = number
-        self._owned, self._note = owned, f"attempts/{owned.attempt:06}.rescuing"
-        self._beats = count()
-        self._repeater: Repeater | None = None
+    turn: int = 0
+    state: _Outcome = _Outcome.WORKING
+    beat: int = -1
 
-    @classmethod
-    def claim(cls, owned: Ownership, rank: int) -> "RescueTurn | None":
-        for number in range(TURNS):
-            if owned.elect(f"rescue-{number}" if number else "rescue", rank):
-                return cls(owned, number)
-        return None
 
-    def wait(self, show_life: Callable[[], None]) -> bool:
-        """Until the ranks before this one are done. Returns whether the state is still unsaved."""
-        last, silence, pause = {}, 0.0, 0.002
-        while self.number:
+class Rescuer:
+    def __init__(
+        self,
+        context: RunContext,
+        ownership: Ownership,
+        *,
+        state: StateRegistry,
+        saver: Saver,
+        monitor: StepMonitor,
+        metrics: StepMetrics,
+    ) -> None:
+        self._rank, self._size, self._recorder = context.peers.rank, context.peers.size, context.recorder
+        self._ownership, self._state, self._saver = ownership, state, saver
+        self._monitor, self._metrics = monitor, metrics
+        self._note_name, self._beats = f"attempts/{ownership.attempt:06}.rescuing", count()
+        self._turn = 0
+        self._writing_notes: Repeater | None = None
+
+    def is_possible(self) -> bool:
+        has_everything = self._size == 1 or not self._state.has_own_part()
+        return has_everything and not self._monitor.is_skip_unconfirmed()
+
+    def run(self, show_progress: ShowProgress) -> bool:
+        """Take a turn if one is left, and save if the ranks before have not. Returns whether this rank saved."""
+        roles = enumerate(f"rescue-{turn}" if turn else "rescue" for turn in range(TURNS))
+        turn = next((turn for turn, role in roles if self._ownership.elect(role, self._rank)), None)
+        if turn is None or (turn and not self._stand_by(turn, show_progress)):
+            return False
+        self._turn, is_saved = turn, False
+        self._writing_notes = Repeater("hardy-rescuing", 1.0, lambda: self._write_note(_Outcome.WORKING))
+        try:
+            self._metrics.flush_late()
+            self._recorder.write_recent_metrics()
+            is_saved = self._saver.rescue(turn, show_progress)
+        except Exception as error:
+            self._recorder.record(
+                Event(EventKind.CHECKPOINT_FAILED, f"The rescue checkpoint failed: {error!r}", cause="rescue")
+            )
+        self._end_turn(_Outcome.SAVED if is_saved else _Outcome.FAILED)
+        return is_saved
+
+    def abandon(self) -> None:
+        """Hand over to the next rank, if this one is at work. Call it from another thread."""
+        if self._end_turn(_Outcome.FAILED):
+            message = f"Rank {self._rank} has given up its rescue checkpoint, which made no progress."
+            self._recorder.record(
+                Event(EventKind.CHECKPOINT_FAILED, message, cause="rescue", stacks=all_stacks())
+            )
+            self._recorder.flush()
+
+    def _stand_by(self, turn: int, show_progress: ShowProgress) -> bool:
+        """Wait until the ranks before this one are done. Returns whether the state is still unsaved."""
+        last, silence, pause = _Note(), 0.0, 0.002
+        while True:
             if pause == _LONGEST_PAUSE:
-                self._owned.confirm()  # It also makes NFS look at the folder again.
-            note = read_json(self._owned.run, self._note)
-            if note.get("state") == "saved":
+                self._ownership.confirm()  # It also makes NFS look at the folder again.
+            note = read_record(_Note, self._ownership.run, self._note_name) or _Note()
+            if note.state is _Outcome.SAVED:
                 return False
             last, silence = note, silence + pause if note == last else 0.0
-            still_to_try = self.number - note.get("turn", 0) - (note.get("state") == "failed")
+            still_to_try = turn - note.turn - (note.state is _Outcome.FAILED)
             if silence >= still_to_try * SILENCE_SECONDS:
-                break
-            show_life()
+                return True
+            show_progress(0)
             time.sleep(pause)
             pause = min(_LONGEST_PAUSE, 1.1 * pause)
-        return True
 
-    def begin(self) -> None:
-        self._repeater = Repeater("hardy-rescuing", 1.0, lambda: self._write("working"))
-
-    def end(self, is_saved: bool) -> bool:
+    def _end_turn(self, outcome: _Outcome) -> bool:
         """Tell the ranks that stand by. Returns False if this rank was not at work."""
-        if (repeater := self._repeater) is None:
+        repeater, self._writing_notes = self._writing_notes, None
+        if repeater is None:
             return False
-        self._repeater = None
-        repeater.close(patience=1)
-        self._write("saved" if is_saved else "failed")
+        repeater.close(timeout=1)
+        self._write_note(outcome)
         return True
 
-    def _write(self, state: str) -> None:
-        note = {"turn": self.number, "state": state, "beat": next(self._beats)}
+    def _write_note(self, outcome: _Outcome) -> None:
         with suppress(OSError):
-            self._owned.run.write(self._note, json.dumps(note).encode(), sync=False)
+            note = _Note(self._turn, outcome, next(self._beats))
+            self._ownership.run.write(self._note_name, dump_record(note), sync=False)

@@ -1,3 +1,5 @@
+"""What `fit` returns."""
+
 from dataclasses import dataclass
 
 

@@ -1,73 +1,108 @@
-"""Going back to a checkpoint when the weights have gone bad or the loss has spiked."""
+"""Going back to a checkpoint when the weights have gone bad, the loss has spiked or the replicas differ."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from hardy.checkpoint.catalog import Catalog
-from hardy.checkpoint.saver import BadWeights, CannotSave, Saver
-from hardy.errors import Failed
-from hardy.loop.assembly import Machine
-from hardy.loop.restoring import Restorer
-from hardy.loop.session import Session
-from hardy.process.peers import Halt
+from hardy.checkpoint.saver import BadWeights, Saver
+from hardy.distributed.context import RunContext
+from hardy.errors import Failed, StopTraining, StopWithoutSaving
+from hardy.faults.skip_log import SkipLog
+from hardy.faults.spikes import spiked_steps
+from hardy.loop.restore import Restorer
+from hardy.progress import Phase
+from hardy.rundir.events import EventKind, RollbackEvent, SkipEvent
+from hardy.state.registry import StateRegistry
 
 MOST_ROLLBACKS = 5
 
 
+class _RolledBack(Exception):
+    """A checkpoint has been loaded, so the loop must find its place again."""
+
+
 class Rollback:
-    def __init__(self, machine: Machine, saver: Saver, session: Session) -> None:
-        self.watch_until = -1
+    def __init__(
+        self,
+        context: RunContext,
+        catalog: Catalog,
+        *,
+        state: StateRegistry,
+        saver: Saver,
+        restorer: Restorer,
+        skip_log: SkipLog,
+        earlier_rollbacks: int,
+    ) -> None:
+        self._context, self._peers, self._progress = context, context.peers, context.progress
+        self._catalog, self._state, self._saver = catalog, state, saver
+        self._restorer, self._skip_log, self._count = restorer, skip_log, earlier_rollbacks
+        self._check_until = -1
         """Up to this step, the weights are checked after every update."""
-        self._machine, self._saver, self._session = machine, saver, session
-        self._peers, self._progress = session.world.peers, session.progress
-        self._catalog, self._count = Catalog(session.run), session.briefing.rollbacks
+
+    @contextmanager
+    def handling_bad_state(self) -> Iterator[None]:
+        """End the block early, with a checkpoint loaded, if the run has to go back."""
+        try:
+            yield
+        except _RolledBack:
+            pass
+        except BadWeights as bad:
+            if bad.culprit is None:  # Redo the steps with a check after each, which finds it if there is one.
+                self._check_until = self._progress.step
+            self._skip(range(0) if bad.culprit is None else range(bad.culprit, bad.culprit + 1), str(bad))
+
+    def check_step(self) -> None:
+        if self._progress.step <= self._check_until:
+            self.check_weights()
+        if steps := spiked_steps(self._progress):
+            self._skip(steps, "the loss has spiked and stayed high")
+            raise _RolledBack
 
     def check_weights(self) -> None:
-        """Raises BadWeights on all ranks. If only some have them, no batch is to blame."""
-        self._session.activity.enter("reduce")
-        every = self._peers.gather("weights", self._machine.state.bad_weights()[:1])
+        """Raise BadWeights on all ranks if any has them. If only some do, no batch is to blame."""
+        self._context.activity.enter(Phase.REDUCE)
+        every = self._peers.gather("weights", self._state.bad_weights()[:1])
         if any(every):
             culprit = self._progress.last_update_step if all(every) else None
             raise BadWeights(next(filter(None, every))[0], culprit)
 
-    def after(self, bad: BadWeights) -> None:
-        """With no known culprit, the steps are redone under watch, which finds it if there is one."""
-        if bad.culprit is None:
-            self.watch_until = self._progress.step
-        self.skip(range(0) if bad.culprit is None else range(bad.culprit, bad.culprit + 1), str(bad))
+    def reload_if_replicas_differ(self) -> None:
+        """Load the last save, if it found the ranks to differ. It holds the state that most of them share."""
+        if self._saver.replicas_differ:
+            self._load_newest(self._progress.step, "the replicas differ")
+            raise _RolledBack
 
-    def skip(self, steps: range, why: str) -> None:
-        session, found_at = self._session, self._progress.step
+    def _skip(self, steps: range, why: str) -> None:
+        recorder, found_at = self._context.recorder, self._progress.step
         with suppress(BadWeights):
             self._saver.finish()
         if self._count >= MOST_ROLLBACKS:
-            raise CannotSave(
-                Failed(
-                    f"Stopped at step {found_at}: {why}, after {self._count} rollbacks. Lower the learning rate."
-                )
+            problem = (
+                f"Stopped at step {found_at}: {why}, after {self._count} rollbacks. Lower the learning rate."
             )
+            raise StopWithoutSaving(Failed(problem))
         self._count += 1
         for step in steps:
-            session.recorder.note_once(
-                "step_skipped",
-                f"Skipping step {step}: {why}.",
-                step=step,
-                part=None,
-                loader="train",
-                indices=[],
-                cause=why,
+            message = f"Skipping step {step}: {why}."
+            event = SkipEvent(
+                EventKind.STEP_SKIPPED, message, rank=0, step=step, loader="train", indices=[], cause=why
             )
-            self._machine.tools.around.ledger.skipped[step, None] = why
-        self.to_newest(steps.start if steps else found_at, why)
-        what = f"skipping steps {steps.start} to {steps.stop - 1}" if steps else "to try those steps again"
-        message = f"At step {found_at}, {why}. Rolled back to step {self._progress.step}, {what}."
-        session.recorder.announce("rollback", message, step=found_at, to_step=self._progress.step, cause=why)
+            recorder.record(event, quiet=True)
+            self._skip_log.skip_step(step)
+        self._load_newest(steps.start if steps else found_at, why)
+        what = f"skipping steps {steps.start} to {steps.stop - 1}" if steps else "to retry those steps"
+        to_step = self._progress.step
+        message = f"At step {found_at}, {why}. Rolled back to step {to_step}, {what}."
+        recorder.record(
+            RollbackEvent(EventKind.ROLLBACK, message, rank=0, step=found_at, to_step=to_step, cause=why)
+        )
 
-    def to_newest(self, latest_step: int, why: str) -> None:
+    def _load_newest(self, latest_step: int, why: str) -> None:
         def choose() -> list[str]:
             names = self._catalog.list().usable[::-1]
             if not (early := [str(name) for name in names if name.step <= latest_step]):
                 raise Failed(
-                    f"At step {self._progress.step}, {why}, and no checkpoint is from before. "
+                    f"At step {self._progress.step}, {why}, and there is no checkpoint from before that. "
                     "Raise trainer.checkpoint.keep."
                 )
             for name in names[: len(names) - len(early)]:
@@ -75,8 +110,8 @@ class Rollback:
             return early
 
         try:
-            names = self._peers.decide("rollback", choose)
-            Restorer(self._machine, self._session).from_first_good(self._catalog.root, names, is_own=True)
-        except Halt as halt:  # What is in memory now is bad, or half loaded.
-            raise CannotSave(halt.ending) from None
+            names = self._peers.run_on_rank_zero("rollback", choose)
+            self._restorer.from_first_good(self._catalog.root, names, is_own=True)
+        except StopTraining as stop:  # What is in memory now is bad, or half loaded.
+            raise StopWithoutSaving(stop.error) from None
         self._saver.note_restored()

@@ -1,208 +1,225 @@
-"""The life of one call to `fit` or `validate` in this process: joining the job, and leaving it."""
+"""One call to `fit` or `validate` in this process: joining the job, handling what goes wrong, and leaving it."""
 
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from functools import cache
-from typing import NoReturn, TypeVar
+from contextlib import ExitStack, closing
+from typing import Any, NoReturn, TypeVar
 
-import psutil
 import torch
 
-from hardy.checkpoint.ownership import Ownership, identity
+from hardy.cluster import node_name
 from hardy.config.loading import Config
-from hardy.errors import ENDINGS, Crashed, Failed, HardyError, exit_on_error, pack
-from hardy.faults import verdicts
-from hardy.faults.crashes import ending_for, may_be_the_batch
-from hardy.loop.briefing import Briefing, take_over
-from hardy.loop.ending import Ending
-from hardy.loop.heartbeat import Heartbeat
-from hardy.loop.time_limit import TimeLimit
-from hardy.process.activity import Activity
-from hardy.process.gate import Gate
-from hardy.process.launcher import Launcher, command_line
-from hardy.process.links import PeerLost
-from hardy.process.peers import Halt
-from hardy.process.placement import Placement
-from hardy.process.scheduler import node_name
-from hardy.process.signals import StopRequests
-from hardy.process.watchdog import Alarm, Lookouts, Watchdog
-from hardy.process.world import World
-from hardy.progress import Progress
-from hardy.record.history import Breadcrumb, read_json
-from hardy.record.last_words import keeping_last_words
-from hardy.record.liveness import is_alive, this_process
-from hardy.record.recorder import Recorder
-from hardy.record.status_writer import StatusWriter
-from hardy.storage import Folder
+from hardy.distributed.activity import Activity
+from hardy.distributed.alarm import Alarm
+from hardy.distributed.context import RunContext
+from hardy.distributed.control import ControlChannel
+from hardy.distributed.gpu import GpuMonitor
+from hardy.distributed.groups import ProcessGroups
+from hardy.distributed.links import PeerLost
+from hardy.distributed.placement import RankInfo
+from hardy.distributed.signals import StopRequests
+from hardy.distributed.watchdog import Watchdog
+from hardy.errors import Crashed, Failed, HardyError, RunState, StopTraining
+from hardy.faults import classification
+from hardy.faults.crashes import explain_crash, may_be_the_batch
+from hardy.faults.failures import AlarmKind, Failure
+from hardy.launch.client import LauncherClient
+from hardy.launch.exits import exit_on_error
+from hardy.launch.schedulers.job_files import note_run_dir
+from hardy.loop.limits import request_stop_in_time
+from hardy.loop.owned_run import OwnedRun
+from hardy.loop.rescue import Rescuer
+from hardy.loop.resume_plan import ResumePlan, acquire_run
+from hardy.loop.shutdown import Shutdown
+from hardy.parallel.ddp import DDPStrategy
+from hardy.parallel.strategy import Strategy
+from hardy.progress import Phase, Progress
+from hardy.records import from_json, to_json
+from hardy.reporting.recorder import Recorder
+from hardy.rundir.crash_traceback import capturing_crash_traceback
+from hardy.rundir.events import notice
+from hardy.rundir.storage import Folder
+from hardy.state.lock import StateLock
 from hardy.transfers import raise_if_broken
 
 T = TypeVar("T")
 
 
+def run_in_session(
+    config: Config,
+    run_dir: Folder,
+    place: RankInfo,
+    device: torch.device,
+    progress: Progress,
+    work: "Callable[[Session, Strategy], T]",
+) -> T:
+    """Join the job and return what `work` returns, or else end the process with the run's exit code."""
+    launcher, activity, timeout = LauncherClient(place.rank), Activity(), config.settings.faults.stall_timeout
+    stops = StopRequests(activity.seconds_to_stop, launcher.launcher_killed)
+
+    def reason_not_to_join() -> HardyError | None:
+        return Crashed(lost.reason) if (lost := launcher.lost()) else stops.pending()
+
+    with stops.from_signals(), ExitStack() as stack:
+        launcher.heartbeat(timeout)
+        stack.callback(launcher.leave)
+        with exit_on_error():
+            channel = stack.enter_context(closing(ControlChannel(place, timeout, reason_not_to_join)))
+        recorder = Recorder(place.rank, progress)
+        context = RunContext(config.settings, device, channel.peers, progress, activity, stops, recorder)
+        session = stack.enter_context(closing(Session(context, config, run_dir, place, launcher, channel)))
+        return session.run(work)
+
+
 class Session:
+    """A joined job, with its watchdog running. What an alarm leads to depends on how far it has come."""
+
     def __init__(
-        self, config: Config, run: Folder, place: Placement, device: torch.device, progress: Progress
+        self,
+        context: RunContext,
+        config: Config,
+        run_dir: Folder,
+        place: RankInfo,
+        launcher: LauncherClient,
+        channel: ControlChannel,
     ) -> None:
-        self.config, self.settings, self.run, self.progress = config, config.settings, run, progress
-        self.world = World(place, device)
-        self.launcher = Launcher(place.rank)
-        self.activity, self.gate, self.stops = Activity(), Gate(device), StopRequests(self.launcher.loss)
-        self.recorder = Recorder(place.rank, progress)
-        self.briefing = Briefing()
+        self.context, self.config, self.run_dir = context, config, run_dir
+        self.place, self.channel, self._launcher = place, channel, launcher
+        self.lock = StateLock(context.device)
         self.cleanup = ExitStack()
         """Closed while the ranks are still together."""
-        self.state = "failed"
-        self.time_limit: TimeLimit | None = None
-        limits = self.settings.faults
-        self.ending = Ending(
-            place.rank, run, limits, progress, self.activity, self.gate, self.recorder, self.launcher
+        self.final_state = RunState.FAILED
+        """How the attempt has ended, for the callbacks in `cleanup`."""
+        self._run: OwnedRun | None = None
+        self._rescuer: Rescuer | None = None
+        self._groups: ProcessGroups | None = None
+        self._gpu = GpuMonitor(place.rank, context.device)
+        self._watchdog = Watchdog(
+            context,
+            channel.watchdog_links,
+            self._gpu,
+            launcher,
+            lambda alarm: self._shutdown().exit_after_alarm(alarm),
         )
 
-    def conduct(self, work: Callable[[], T]) -> T:
-        """Return what `work` returns, or end the process with the run's exit code."""
-        with self.stops.from_signals(), ExitStack() as leaving:
-            self.launcher.show_life(self.settings.faults.stall_timeout)
-            leaving.callback(self.launcher.leave)
-            leaving.callback(self.world.close)
-            with exit_on_error():
-                self.world.link(self.settings.faults.stall_timeout, self._reason_not_to_join)
-            watchdog = self._start_watchdog()
-            leaving.callback(watchdog.close)
-            leaving.callback(self._tidy_up)
-            try:
-                return self._work_in_order(work)
-            except Exception as error:
-                self._crash(error, watchdog)
-
-    def _work_in_order(self, work: Callable[[], T]) -> T:
+    def run(self, work: "Callable[[Session, Strategy], T]") -> T:
         try:
-            self.world.make_groups()
-            self.ending.processes = self.world.peers.gather("processes", this_process())
-            result = work()
-        except Halt as halt:
-            self._end(halt.ending)
-            raise SystemExit(halt.ending.exit_code) from halt.ending
+            return self._run_in_order(work)
+        except Exception as error:
+            self._crash(error)
+
+    def close(self) -> None:
+        with ExitStack() as stack:  # Last first, and each even if one before it fails.
+            if self._groups is not None:
+                stack.callback(self._groups.close)
+            stack.callback(self._gpu.close)
+            stack.callback(self._watchdog.close)
+            if self._run is not None:
+                stack.callback(self._run.close)
+            stack.callback(self.cleanup.close)
+
+    def acquire_run(self) -> OwnedRun:
+        """Take the run folder over. From here on, the attempt's end is recorded there."""
+        peers, stops, launcher = self.context.peers, self.context.stops, self._launcher
+        if peers.rank == 0:
+            note_run_dir(str(self.run_dir))
+            request_stop_in_time(stops, self.context.settings.time_limit, launcher.started)
+
+        def acquire() -> Any:
+            if launcher.is_restart and (reason := stops.pending()):
+                raise reason
+            return to_json(acquire_run(self.run_dir, self.config, launcher))
+
+        plan = from_json(ResumePlan, peers.run_on_rank_zero("resume plan", acquire))
+        self._run = run = OwnedRun(self.context, self.run_dir, plan, launcher)
+        self.cleanup.enter_context(capturing_crash_traceback(self.run_dir, plan.attempt))
+        if plan.attempts and (stack := plan.attempts[-1].crash_traceback):
+            run.context.recorder.record(
+                notice(f"A rank of the last attempt crashed in native code:\n{stack}", stack)
+            )
+        peers.barrier("owned")  # No rank may fail before rank 0 is able to record it.
+        return run
+
+    def start_training(self, rescuer: Rescuer) -> None:
+        """Note that training begins. From here on, an alarm leads to a rescue checkpoint."""
+        self._rescuer = rescuer
+
+    def _run_in_order(self, work: "Callable[[Session, Strategy], T]") -> T:
+        try:
+            result = work(self, self._make_strategy())
+        except StopTraining as stop:
+            self._end(stop.error)
+            raise SystemExit(stop.error.exit_code) from stop.error
         except SystemExit as error:  # With code 0 it would pass for a finished run.
             advice = "sys.exit() was called during the run. To end one, use early stopping or 'hardy stop'."
-            raise Failed(f"{advice}\n{verdicts.Problem.of(error).traceback}") from error
+            raise Failed(f"{advice}\n{Failure.of(error).traceback}") from error
         self._end(None)
         return result
 
-    def _end(self, ending: HardyError | None) -> None:
-        self.activity.enter("save")
-        self.state = "finished" if ending is None else ending.state
+    def _make_strategy(self) -> Strategy:
+        self._groups = groups = ProcessGroups(self.context.device, self.context.peers, self.channel.store)
+        self._gpu.open(groups.own)
+        return Strategy() if groups.own is None else DDPStrategy(self.context, groups.own, self._gpu)
+
+    def _shutdown(self) -> Shutdown:
+        run = self._run
+        context = run.context if run else self.context
+        return Shutdown(
+            context, self.run_dir, launcher=self._launcher, lock=self.lock, run=run, rescuer=self._rescuer
+        )
+
+    def _end(self, error: HardyError | None) -> None:
+        self.context.activity.enter(Phase.SAVE)
+        self.final_state = RunState.FINISHED if error is None else error.state
         self.cleanup.close()
-        self.ending.in_order(ending)
-        self.world.peers.broadcast("end", None)  # A launcher ends all ranks when the first one exits.
+        self._shutdown().in_order(error)
+        self.context.peers.barrier("end")  # A launcher ends all ranks when the first one exits.
 
-    def _tidy_up(self) -> None:
-        self.cleanup.close()
-        self.ending.breadcrumb.close()
-        if self.ending.heartbeat is not None:
-            self.ending.heartbeat.close()
-
-    def _reason_not_to_join(self) -> HardyError | None:
-        return Crashed(lost["reason"]) if (lost := self.launcher.lost()) else self.stops.first
-
-    def _start_watchdog(self) -> Watchdog:
-        def lost_node() -> Alarm | None:
-            lost = self.launcher.lost()  # A rank's death closes its sockets. A node's does not.
-            return Alarm("lost", lost["reason"], blameless=True) if lost and lost["rank"] is None else None
-
-        def is_stopped(rank: int) -> bool:
-            with suppress(IndexError, psutil.Error):
-                process = self.ending.processes[rank]
-                return (
-                    bool(is_alive(process))
-                    and psutil.Process(process["pid"]).status() == psutil.STATUS_STOPPED
-                )
-            return False
-
-        lookouts = Lookouts(self.ending.exit_by_alarm, self.launcher.show_life, lost_node, is_stopped)
-        watchdog = Watchdog(self.world, self.activity, self.settings.faults, lookouts, self.stops)
-        watchdog.start()
-        return watchdog
-
-    def _crash(self, error: Exception, watchdog: Watchdog) -> NoReturn:
-        if isinstance(error, PeerLost) or verdicts.is_lost_peer(error):
-            watchdog.alarmed.wait(2)  # It knows which rank went first, and why.
-        error = self._deepest_cause(error)
-        alarm, is_broken = self._alarm_for(error), verdicts.is_broken_device(error)
-        if not watchdog.sound(alarm):
+    def _crash(self, error: Exception) -> NoReturn:
+        """Handle an error that this rank has alone, and that no step could undo."""
+        if isinstance(error, PeerLost) or classification.is_lost_peer(error):
+            self._watchdog.alarmed.wait(2)  # It knows which rank went first, and why.
+        error = self._root_cause(error)
+        alarm, is_broken = self._alarm_for(error), classification.is_broken_device(error)
+        if not self._watchdog.raise_alarm(alarm):
             threading.Event().wait()  # The watchdog is ending the process.
-        if self.world.size > 1 or is_broken:
-            self.ending.exit_by_alarm(alarm, may_rescue=not is_broken)
-        self.state = ENDINGS[alarm.ending].state
+        if self.place.world_size > 1 or is_broken:
+            self._shutdown().exit_after_alarm(alarm, may_rescue=not is_broken)
+        self.final_state = alarm.error.state
         self.cleanup.close()
-        raise SystemExit(self.ending.by_alarm(alarm).exit_code) from error
+        self._shutdown().after_alarm(alarm)
+        raise SystemExit(alarm.error.exit_code) from error
 
-    def _deepest_cause(self, error: Exception) -> Exception:
-        """A library that finds the GPU broken raises an error of its own, such as cuDNN's INTERNAL_ERROR."""
+    def _root_cause(self, error: Exception) -> Exception:
+        """The GPU's own error, if it has one. A library that finds it broken raises another, as cuDNN does."""
         try:
-            if self.world.gpu.is_open and not verdicts.is_faulty_gpu(error):
-                raise_if_broken(self.world.device)
+            if self._gpu.is_open and not classification.is_faulty_gpu(error):
+                raise_if_broken(self.context.device)
         except RuntimeError as found:
-            if verdicts.is_faulty_gpu(found) or not verdicts.is_broken_device(error):
+            if classification.is_faulty_gpu(found) or not classification.is_broken_device(error):
                 return found
         return error
 
     def _alarm_for(self, error: Exception) -> Alarm:
-        rank, attempts, progress = self.world.rank, self.briefing.attempts, self.progress
-        is_faulty = verdicts.is_faulty_gpu(error)
-        who = f"Rank {rank}" if self.world.size > 1 else "The trainer"
-        if verdicts.is_broken_device(error):
+        rank, progress, phase = self.place.rank, self.context.progress, self.context.activity.phase
+        attempts = self._run.plan.attempts if self._run else ()
+        is_faulty = classification.is_faulty_gpu(error)
+        who = f"Rank {rank}" if self.place.world_size > 1 else "The trainer"
+        if classification.is_broken_device(error):
             who = f"{'A GPU has failed. ' * is_faulty}Rank {rank} on {node_name()}"
-        ending = ending_for(
+        has_trained = phase is not Phase.START and progress.updates > 1
+        explained = explain_crash(
             error,
-            f"{who}, in phase '{self.activity.phase}' at step {progress.step},",
+            f"{who}, in phase '{phase}'",
             progress.step,
-            has_trained=self.activity.phase != "start" and progress.updates > 1,
-            last=attempts[-1] if attempts else None,
+            has_trained,
+            attempts[-1] if attempts else None,
         )
-        culprit = error.rank if isinstance(error, PeerLost) else None
+        lost_rank = error.rank if isinstance(error, PeerLost) else None
         return Alarm(
-            "error",
-            str(ending),
-            culprit=rank if is_faulty or verdicts.is_gpu_segfault(error) else culprit,
-            ending=pack(ending)[0],
+            AlarmKind.ERROR,
+            explained,
+            culprit=rank if is_faulty or classification.is_gpu_segfault(error) else lost_rank,
             blameless=not may_be_the_batch(error),
             faulty_host=node_name() if is_faulty else None,
         )
-
-    def own_run(self) -> Ownership:
-        """Take the run folder over, and start the record."""
-        peers, launcher, ending = self.world.peers, self.launcher, self.ending
-        if peers.rank == 0:
-            launcher.announce(self.run)
-            self.stops.out_of_time = self.time_limit = TimeLimit(self.settings.time_limit, launcher.started)
-
-        def begin() -> dict[str, object]:
-            if launcher.is_restart and (reason := self.stops.pending()):
-                raise reason
-            return take_over(self.run, self.config, launcher)
-
-        self.briefing = briefing = Briefing.from_json(peers.decide("briefing", begin))
-        owned = Ownership(self.run, briefing.attempt, briefing.run_id)
-        self.recorder.open(self.run, owned.attempt)
-        self.cleanup.enter_context(keeping_last_words(self.run, owned.attempt))
-        if briefing.attempts and (words := briefing.attempts[-1].last_words):
-            message = f"A rank of the last attempt crashed in native code:\n{words}"
-            self.recorder.announce("notice", message, traceback=words)
-        facts = {"attempt": owned.attempt, "world_size": peers.size, "restarts": briefing.restarts}
-        facts |= {"launch": launcher.id, "owner": identity(launcher.id), "cwd": psutil.Process().cwd()}
-
-        @cache
-        def status() -> StatusWriter:  # Other ranks need one only to report rank 0's death.
-            writer = StatusWriter(self.run, self.progress, read_json(self.run, "status.json") | facts)
-            writer.facts["command"] = command_line()
-            if peers.rank and ending.rescue is not None:
-                writer.follow_progress(self.settings.checkpoint.monitor)
-            return writer
-
-        ending.owned, ending.status = owned, status
-        ending.breadcrumb = Breadcrumb(self.run if peers.rank == 0 else None, owned.attempt)
-        own_status = status() if peers.rank == 0 else None
-        ending.heartbeat = Heartbeat(owned, own_status, self.recorder, self.activity, self.stops, launcher)
-        peers.broadcast("owned", None)  # No rank may fail before rank 0 is able to record it.
-        return owned

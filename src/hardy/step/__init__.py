@@ -1,1 +1,1 @@
-"""One step as a transaction: micro-batches, reduction, the vote, the update and undo."""
+"""One training step as a transaction: micro-batches, the vote, the update, retries and skips."""

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hardy import compat
 from hardy.errors import UsageError
-from hardy.step.schedule import Scheduled
+from hardy.step.schedulers import SchedulerConfig
 
 _EXAMPLE = "{'optimizer': optimizer, 'lr_scheduler': {'scheduler': scheduler, 'interval': 'step'}}"
 
@@ -27,7 +27,7 @@ class Update:
 class Optimization:
     updates: list[Update] = field(default_factory=list)
     optimizers: list[Optimizer] = field(default_factory=list)
-    scheduled: list[Scheduled] = field(default_factory=list)
+    scheduled: list[SchedulerConfig] = field(default_factory=list)
 
 
 def read_optimization(given: Any, training_step: Callable[[Any], Any], validates: bool) -> Optimization:
@@ -69,8 +69,8 @@ def read_optimization(given: Any, training_step: Callable[[Any], Any], validates
 
 
 def _check_disjoint(optimizer: Optimizer, others: list[Optimizer]) -> None:
-    def parameters(*some: Optimizer) -> set[int]:
-        return {id(p) for each in some for group in each.param_groups for p in group["params"]}
+    def parameters(*subset: Optimizer) -> set[int]:
+        return {id(p) for each in subset for group in each.param_groups for p in group["params"]}
 
     if parameters(optimizer) & parameters(*others):
         raise UsageError(
@@ -100,7 +100,7 @@ def _check_optimizer(optimizer: Any) -> Optimizer:
     return optimizer
 
 
-def _read_scheduler(given: Any, monitor: str | None, validates: bool) -> Scheduled:
+def _read_scheduler(given: Any, monitor: str | None, validates: bool) -> SchedulerConfig:
     entry = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
     _check_keys(
         entry, ("scheduler", "interval", "frequency", "monitor", "name", "strict", "reduce_on_plateau")
@@ -119,4 +119,4 @@ def _read_scheduler(given: Any, monitor: str | None, validates: bool) -> Schedul
         raise UsageError(f"Say whether {name} moves every 'step' or every 'epoch'. Return {_EXAMPLE}.")
     if not isinstance(frequency, int) or frequency < 1:
         raise UsageError(f"The frequency of {name} must be a whole number from 1, not {frequency!r}.")
-    return Scheduled(scheduler, interval, frequency, monitor)
+    return SchedulerConfig(scheduler, interval, frequency, monitor)

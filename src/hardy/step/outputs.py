@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from hardy.errors import Failed
+from hardy.tensors import copy_tensors
 from hardy.transfers import Number, Readback
 
 
@@ -20,18 +21,9 @@ class Output:
     everything: dict[str, Any]
 
     def copy_tensors(self, everything: bool) -> None:
-        """Before another micro-batch runs. A CUDA graph writes each one's outputs to the same memory."""
-        self.weight, self.values = cloned((self.weight, self.values))
-        self.everything = cloned(self.everything) if everything else {}
-
-
-def cloned(value: Any) -> Any:
-    """With copies of the tensors in it. Other objects stay themselves."""
-    if type(value) is dict:
-        return {key: cloned(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(cloned, value))
-    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+        """Copy the outputs before the next micro-batch. A CUDA graph writes each one's to the same memory."""
+        self.weight, self.values = copy_tensors((self.weight, self.values))
+        self.everything = copy_tensors(self.everything) if everything else {}
 
 
 def as_number(value: Any) -> Number | None:
@@ -40,7 +32,7 @@ def as_number(value: Any) -> Number | None:
     return float(value) if isinstance(value, Real) or getattr(value, "shape", None) == () else None
 
 
-class Log:
+class LoggedValues:
     """Holds what `self.log` was given, until the step or the hook that called it is over."""
 
     def __init__(self) -> None:

@@ -40,7 +40,7 @@ class Precision:
         return 1.0 if self._scaler is None else self._scaler.get_scale()
 
     def adapt_scale(self, overflowed: bool) -> None:
-        """The scaler only holds the figures. Its own steps would wait for the device, and cannot be undone."""
+        """Update the loss scale. The scaler's own methods would wait for the device, and cannot be undone."""
         if self._scaler is not None:
             state = self._scaler.state_dict()
             state["_growth_tracker"] = 0 if overflowed else state["_growth_tracker"] + 1

@@ -1,91 +1,141 @@
-"""Keeping count of what is skipped, and saying when it is too much."""
+"""Skipping training steps, and reverting those skips when they turn out to be a bug."""
 
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import NoReturn
 
-from hardy.data.batch import Drop, Surroundings
-from hardy.errors import Failed
-from hardy.faults import budget
-from hardy.faults.budget import Causes
-from hardy.step.ballot import Objection
+from hardy.data.batch import Drop
+from hardy.distributed.context import RunContext
+from hardy.errors import Failed, HardyError, StopTraining
+from hardy.faults.skip_log import SkipLog
+from hardy.rundir.events import Event, EventKind, notice
+from hardy.state.entry import Undo
+from hardy.state.registry import Backup, StateRegistry
+from hardy.step.budget import SkipBudget
+from hardy.step.errors import StepError
+from hardy.step.retries import step_event
+
+_LONG_WITHOUT_UPDATE = 100
 
 
-class Skips:
-    """Every rank feeds it the same merged ballots, so all of them reach the same answer."""
+@dataclass(frozen=True)
+class _StreakStart:
+    """The run just before a streak of skipped steps."""
 
-    def __init__(
-        self, loader: str, around: Surroundings, sample_debt: float = 0, step_debt: float = 0
-    ) -> None:
-        self.sample_debt, self.step_debt = sample_debt, step_debt
-        self.streak = 0
-        self.last_objection: Objection | None = None
-        self._loader, self._around = loader, around
-        self._fraction = around.limits.max_skipped_fraction
-        self._sample_causes, self._step_causes = Causes(), Causes()
+    step: int
+    lasting_changes: tuple[object, ...]
+    backup: Backup
 
-    def weigh_drops(self, drops: Sequence[Any], samples: int, samples_in_all: int, sharded: bool) -> set[str]:
-        """Returns the samples that failed for the first time. Raises Failed if they are too many."""
-        new: set[str] = set()
-        for drop in map(Drop._make, drops):
-            if drop.quarantined and not sharded:
-                self._around.ledger.quarantined.add((self._loader, drop.label))
-            if (name := f"{self._loader}:{drop.label}") not in self._around.progress.bad_samples:
-                new.add(name)
-                self._sample_causes.add(drop.cause, drop.summary, [drop.label])
-        debt = budget.settle(self.sample_debt, len(new), samples, self._fraction)
-        if new and budget.is_over(debt, samples_in_all, self._fraction, budget.SAMPLE_WINDOW):
-            causes = str(self._sample_causes)
-            advice = "Mend the data, or raise trainer.faults.max_skipped_fraction."
-            if "Could not be batched" in causes.partition("\n")[0]:
-                advice = "That is too many to be damaged data. Give the DataLoader a collate_fn that pads or fits them."
-            raise Failed(
-                f"Stopped at step {self._around.progress.step}: too many samples of the {self._loader} "
-                f"loader could not be used.\n{causes}\n  {advice}"
-            )
-        self.sample_debt = debt
-        return new
 
-    def weigh_success(self) -> None:
-        self.streak = 0
-        if self.step_debt:
-            self.step_debt = budget.settle(self.step_debt, 0, 1, self._fraction)
+class StepSkips:
+    def __init__(self, context: RunContext, state: StateRegistry, skip_log: SkipLog, parts: int) -> None:
+        """`parts` is the number of updates per batch."""
+        self._peers, self._progress, self._recorder = context.peers, context.progress, context.recorder
+        self._state, self._skip_log = state, skip_log
+        self._budgets = [SkipBudget("train", context, skip_log) for _ in range(parts)]
+        self._streak_start: _StreakStart | None = None
+        self._new_bad_samples: set[str] = set()
 
-    def weigh_skip(self, objection: Objection, steps_in_all: int) -> None:
-        """Raises Failed instead of allowing one skip too many."""
-        self.last_objection = objection
-        self._step_causes.add(objection.problem.cause, objection.summary, [])
-        debt = budget.settle(self.step_debt, 1, 1, self._fraction)
-        if self.streak >= budget.LONGEST_STREAK:
-            raise self.all_failed()
-        if budget.is_over(debt, steps_in_all, self._fraction, budget.STEP_WINDOW):
-            raise Failed(
-                f"Stopped at step {self._around.progress.step}: too many {self._loader} steps were skipped.\n"
-                f"{self._step_causes}\n  Mend the cause, or raise trainer.faults.max_skipped_fraction. "
-                f"The last one:\n{objection.problem.story}"
-            )
-        self.streak, self.step_debt = self.streak + 1, debt
-
-    def all_failed(self) -> Failed:
-        assert self.last_objection is not None
-        advice = {
-            "out of memory": " Lower the batch size, or set trainer.faults.split_on_oom.",
-            "bad loss": " Check the data, the loss and the learning rate.",
-            "bad gradient": " Check the loss, the precision and the learning rate.",
-        }.get(self.last_objection.kind, "")
-        return Failed(
-            f"Every {self._loader} step fails, so this is a bug and not a bad batch.{advice}\n"
-            f"{self.last_objection.problem.story}"
+    @property
+    def is_skipping(self) -> bool:
+        """Whether the last steps were skipped, and that can still be reverted."""
+        return (
+            self._streak_start is not None and self._streak_start.lasting_changes == self._lasting_changes()
         )
 
-    def record(self, kind: str, what: str, objection: Objection, **details: Any) -> None:
-        """The rank that objected speaks for all."""
-        around, problem = self._around, objection.problem
-        if around.peers.rank == objection.rank:
-            details |= {"loader": self._loader, "indices": objection.indices}
-            details |= {"cause": problem.cause, "traceback": problem.traceback}
-            where = (
-                f"step {around.progress.step}" if self._loader == "train" else f"a batch of {self._loader}"
+    def _lasting_changes(self) -> tuple[object, ...]:
+        return self._progress.updates, self._progress.epoch, self._progress.validated_step
+
+    def begin(self) -> bool:
+        """Start on the next update. Returns False if it is already known to be skipped."""
+        progress = self._progress
+        budget = self._budgets[progress.part]
+        budget.sample_debt, budget.step_debt = progress.sample_debt, progress.step_debt
+        return not self._skip_log.is_skipped(progress.step, progress.part)
+
+    def check_drops(self, drops: list[Drop], samples: int, sharded: bool) -> Failed | None:
+        """Count the samples that a step lacks. Returns the error to stop with if they are too many."""
+        budget, step = self._budgets[self._progress.part], self._progress.step
+        if drops or budget.sample_debt:
+            try:
+                self._new_bad_samples = budget.count_drops(drops, samples, (step + 1) * samples, sharded)
+            except Failed as error:
+                self._record_revert(step)
+                return error
+        return None
+
+    def count_success(self, drops: list[Drop]) -> None:
+        """Note in the progress that a step has worked. The caller holds the state lock."""
+        progress = self._progress
+        budget = self._budgets[progress.part]
+        budget.count_success()
+        progress.sample_debt, progress.step_debt = budget.sample_debt, budget.step_debt
+        if drops:
+            progress.skipped_samples += len(drops)
+            progress.bad_samples |= self._new_bad_samples
+            progress.mark_inexact(progress.step)
+
+    def decide_to_skip(self, error: StepError) -> None:
+        """Record that this update is skipped, or stop the run if that is one skip too many."""
+        progress = self._progress
+        budget = self._budgets[progress.part]
+        if budget.streak == 0 or not self.is_skipping:
+            backup = self._state.backup(Undo.SKIPPED_STEPS)
+            self._streak_start = _StreakStart(progress.step, self._lasting_changes(), backup)
+        try:
+            budget.count_skip(error.failure, progress.step + 1)
+        except Failed as too_many:
+            self._revert_and_stop(too_many)
+        self._recorder.record(
+            step_event(EventKind.STEP_SKIPPED, "Skipped", error, "train", progress.step, part=progress.part)
+        )
+        self._skip_log.skip_step(progress.step, progress.part)
+        # No rank may save a state that rests on this decision before the decision is on the disk.
+        self._peers.barrier("skipped")
+
+    def count_skip(self) -> None:
+        """Note in the progress that a step was skipped. The caller holds the state lock."""
+        progress = self._progress
+        progress.skipped_steps += 1
+        progress.step_debt = self._budgets[progress.part].step_debt
+        progress.mark_inexact(progress.step)
+
+    def warn_if_nothing_trains(self) -> None:
+        if self._progress.step == _LONG_WITHOUT_UPDATE and not self._progress.updates:
+            self._recorder.record(
+                notice(f"WARNING: none of the first {_LONG_WITHOUT_UPDATE} steps has given a loss.")
             )
-            around.recorder.tell(
-                kind, f"{what} {where}: {problem.summary}", durable=kind == "step_skipped", **details
+
+    def check_end_of_epoch(self) -> None:
+        """Stop if every step so far has failed. A run too short for a long streak must not pass for trained."""
+        if self._progress.updates == 0 and self._budgets[0].streak:
+            self._revert_and_stop(self._budgets[0].every_step_fails())
+
+    def check_end_of_run(self) -> None:
+        """Stop if nothing was trained. Until now, steps without a loss could have been a warm-up."""
+        self.check_end_of_epoch()
+        progress = self._progress
+        if progress.step and not progress.updates and "train/loss_scale" not in progress.metrics:
+            problem = f"None of the run's {progress.step} steps has given a loss, so nothing was trained."
+            raise StopTraining(Failed(f"{problem} Fix training_step, and use another trainer.run_dir."))
+        if (streak := max(budget.streak for budget in self._budgets)) > 1:
+            message = (
+                f"WARNING: the run's last {streak} steps all failed and were skipped. That looks like a bug."
             )
+            self._recorder.record(notice(message))
+
+    def _revert_and_stop(self, error: HardyError) -> NoReturn:
+        """Go back to before the streak, so that the run is still exact once the bug is fixed."""
+        if (start := self._streak_start) is not None and self.is_skipping:
+            with self._state.lock:
+                start.backup.restore()
+            self._record_revert(start.step)
+            if self._skip_log.is_skipped(start.step - 1, 0):
+                error = Failed(
+                    f"{error}\nThe steps that failed just before step {start.step} stay skipped: a validation or an "
+                    "epoch's end came after them. For an exact run, start a new one from an earlier checkpoint."
+                )
+        raise StopTraining(error)
+
+    def _record_revert(self, step: int) -> None:
+        message = f"The skips from step {step} on were reverted: those batches will be retried."
+        self._recorder.record(Event(EventKind.SKIPS_WITHDRAWN, message, rank=0, step=step), quiet=True)

@@ -1,322 +1,258 @@
-"""One try at one update. Until the vote passes, nothing has changed that cannot be put back."""
+"""One try at one update. Until the vote passes, nothing has changed that cannot be undone."""
 
 import gc
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 from typing import Any
 
 import torch
-from torch import nn
 
 from hardy import seeds
-from hardy.config.settings import Settings
-from hardy.data.batch import Loaded, MicroBatch, Surroundings, plain_index, tensors_in
+from hardy.callbacks import Callbacks, Hook
+from hardy.data.batch import Loaded, MicroBatch
+from hardy.distributed.context import RunContext
 from hardy.errors import Failed, HardyError
-from hardy.process.gate import Gate
-from hardy.process.world import World
-from hardy.step.ballot import Ballot, Objection, Vote
+from hardy.faults.classification import Classifier
+from hardy.faults.failures import ErrorKind
+from hardy.parallel.strategy import Strategy
+from hardy.progress import Phase
+from hardy.state.registry import StateRegistry
+from hardy.step.errors import StepError, catch_step_error
 from hardy.step.gradients import Gradients
 from hardy.step.optimization import Update
-from hardy.step.outputs import Log, Output, read_output
+from hardy.step.outputs import read_output
 from hardy.step.precision import Precision
-from hardy.step.reduction import Reduction, share_from_first_rank
-from hardy.step.undo import Undo
-from hardy.transfers import Number, Readback, raise_if_broken
-
-
-@dataclass(frozen=True)
-class Tools:
-    """What training and validation steps share."""
-
-    settings: Settings
-    around: Surroundings
-    world: World
-    precision: Precision
-    gate: Gate
-    undo: Undo
-    vote: Vote
-    log: Log
-
-    def object_to(self, error: Exception, indices: Any, seconds: float) -> Objection:
-        """`seconds` is how long such a step takes. If the others need far longer, they wait for this rank."""
-        raise_if_broken(self.world.device)  # Whatever the error says, it is then no batch's doing.
-        objection = Objection.to(error, self.world.rank, indices, self.around.classify)
-        patience = min(self.settings.faults.step_timeout, 5 + 5 * seconds)
-        self.around.activity.failure = objection.problem.story, patience
-        return objection
-
-
-@dataclass
-class Trial:
-    ballot: Ballot = field(default_factory=Ballot)
-    outputs: list[tuple[MicroBatch, Output]] = field(default_factory=list)
-    norm: Number = 0.0
-    norm_value: float = 0.0
-    factor: float = 1.0
-    """What the gradients must still be multiplied by."""
-    logged: dict[str, float] = field(default_factory=dict)
-    reads_weights: bool = False
-    """Whether to wait for each micro-batch's weight before its backward, even on a GPU."""
+from hardy.step.trial import Trial, nonfinite_error, weight_of
+from hardy.step.view import TrainerView
+from hardy.step.vote import StepReport, Vote
+from hardy.transfers import Number, Readback
 
 
 class Transaction:
+    """One of a batch's updates. Call `attempt`, and then either `abandon`, or `commit` under the state lock."""
+
     def __init__(
         self,
+        context: RunContext,
         update: Update,
         part: int,
-        tools: Tools,
-        modules: Callable[[], list[nn.Module]],
-        hooks: Mapping[str, Callable[[], None]],
+        *,
+        state: StateRegistry,
+        strategy: Strategy,
+        precision: Precision,
+        vote: Vote,
+        callbacks: Callbacks,
+        view: TrainerView,
+        classify: Classifier,
     ) -> None:
+        """`part` is this update's place among those of a batch."""
         self.update = update
-        self._tools, self._modules, self._before_update = tools, modules, hooks.get("on_before_update")
+        self._context, self._activity, self._progress = context, context.activity, context.progress
+        self._state, self._strategy, self._precision, self._vote = state, strategy, precision, vote
+        self._callbacks, self._view, self._classify = callbacks, view, classify
+        self._gradients = Gradients(update.optimizers, strategy, state.attributes)
+        self._has_before_hook = callbacks.has(Hook.BEFORE_UPDATE)
+        self._has_after_hook = callbacks.has(Hook.AFTER_UPDATE)
         is_stock = all(
             type(optimizer).__module__.startswith("torch.optim.") for optimizer in update.optimizers
         )
-        self._shows_outputs = "on_after_update" in hooks
-        self._update_may_draw = self._shows_outputs or not is_stock
-        self._activity, self._progress = tools.around.activity, tools.around.progress
-        self._key = seeds.derive(tools.settings.seed, "step", part)
-        self._usual_seconds, self._clips = 0.0, bool(tools.settings.gradient_clip_val)
-        self.gradients = Gradients(update.optimizers, self._start_reduction if tools.world.size > 1 else None)
+        self._update_may_draw = self._has_after_hook or not is_stock
+        self._key = seeds.derive(context.settings.seed, "step", part)
+        self._max_norm = context.settings.gradient_clip_val
+        self._usual_seconds = 0.0
 
-    def _start_reduction(self, parameters: list[nn.Parameter]) -> Reduction:
-        world, look_ahead = self._tools.world, self._tools.settings.find_unused_parameters
-        assert world.gradient_group is not None
-        self._activity.enter("start")
-        return Reduction(
-            parameters, self._modules(), world.gradient_group, self._activity, world.gpu, look_ahead
-        )
+    def close(self) -> None:
+        self._gradients.close()
 
     def attempt(
         self, load: Callable[[], Loaded], planned_samples: int, peek_next: Callable[[], Any] = lambda: None
     ) -> Trial:
-        """Ends in a vote. Afterwards call `commit`, or `abandon`."""
+        """Compute the gradients and hold the vote. The trial's report is then that of all ranks."""
         trial = self._try(Trial(), load, planned_samples, peek_next)
-        if (objection := trial.ballot.objection) and objection.kind == "no weight":
+        if (error := trial.report.error) and error.kind is ErrorKind.EMPTY_MEAN:
             # A mean over no tokens has spoiled the gradients. A GPU tells only afterwards which one to leave out.
-            self.abandon(objection)
+            self.abandon(trial)
             return self._try(Trial(reads_weights=True), load, planned_samples, peek_next)
         return trial
 
     def _try(
         self, trial: Trial, load: Callable[[], Loaded], planned_samples: int, peek_next: Callable[[], Any]
     ) -> Trial:
-        tools = self._tools
-        if self.gradients.follow_optimizers():
-            tools.undo.refresh()
-        tools.undo.take()
+        gradients, report = self._gradients, trial.report
+        if gradients.follow_optimizers():
+            self._state.refresh()
+        self._state.begin_step()
         began = perf_counter()
         # Weights are relative to this until the vote has told their true sum.
         reference = self._progress.weight_scale or planned_samples or 1
-        loss_scale = tools.precision.loss_scale
-        self._compute(trial, load, tools.world.size * loss_scale, reference)
-        self._activity.enter("reduce")
-        if self.gradients.reduction is not None:
-            trial.ballot.unused = sorted(self.gradients.reduction.finish())
-        self._share_buffers_before(trial.ballot)
-        if trial.ballot.objection is None:
-            self._measure(trial, peek_next)
+        loss_scale = self._precision.loss_scale
+        self._forward_and_backward(trial, load, self._strategy.data_rank.ranks * loss_scale, reference)
+        self._activity.enter(Phase.REDUCE)
+        report.unused = gradients.reducer.finish()
+        # Before the readback, so that its wait covers this too, and a rank lost here leaves the others consistent.
+        report.buffers_resized = not self._strategy.sync_buffers(self._state.buffers)
+        if report.error is None:
+            self._read_back(trial, peek_next)
             self._usual_seconds = max(perf_counter() - began, 0.9 * self._usual_seconds)
         else:
-            self._await_device()
-        tools.world.gpu.clear_marks()
-        trial.ballot = ballot = tools.vote(trial.ballot)
-        if ballot.objection is None and ballot.weight:
-            for index in ballot.unused:
-                self.gradients.parameters[index].grad = None
-            trial.factor = reference / ballot.weight / loss_scale
-            if self._before_update is not None:
-                self._run_hook(trial, self._before_update)
+            self._wait_for_device()
+        gradients.reducer.after_sync()
+        trial.report = report = self._vote(report)
+        if report.error is None and report.weight:
+            for index in report.unused:
+                gradients.parameters[index].grad = None
+            trial.factor = reference / report.weight / loss_scale
+            if self._has_before_hook:
+                self._call_before_update(trial)
         return trial
 
-    def _compute(self, trial: Trial, load: Callable[[], Loaded], scale: float, reference: float) -> None:
+    def _forward_and_backward(
+        self, trial: Trial, load: Callable[[], Loaded], scale: float, reference: float
+    ) -> None:
         micro, began = None, perf_counter()
         try:
-            micro_batches, trial.ballot.drops = load()
+            micro_batches, trial.report.drops = load()
             for micro in micro_batches:
                 self._run_micro_batch(trial, micro, micro is micro_batches[-1], scale, reference)
             return
-        except Exception as error:
-            if micro is None and not isinstance(error, HardyError):
+        except Exception as exception:
+            if micro is None and not isinstance(exception, HardyError):
                 raise
             seconds = self._usual_seconds or 1 + perf_counter() - began
-            objection = self._tools.object_to(error, micro.indices if micro else (), seconds)
-            trial.ballot.objection = replace(
-                objection, in_backward=self._activity.phase in ("backward", "reduce")
+            error = catch_step_error(
+                exception, micro.indices if micro else (), seconds, self._context, self._classify
             )
+        trial.report.error = error
         trial.outputs.clear()
-        self._tools.log.take()
-        self._tools.precision.uploader.forget()
-        if objection.kind == "out of memory":  # Only now has the traceback let go of the activations.
+        self._view.log.take()
+        self._precision.uploader.forget()
+        if error.kind is ErrorKind.OUT_OF_MEMORY:  # Only now has the traceback let go of the activations.
             gc.collect()
             torch.cuda.empty_cache()
 
     def _run_micro_batch(
         self, trial: Trial, micro: MicroBatch, is_last: bool, scale: float, reference: float
     ) -> None:
-        tools, reduction = self._tools, self.gradients.reduction
-        self._activity.enter("forward")
-        seeds.seed_all(seeds.at(seeds.at(self._key, self._progress.step), micro.slot + 1), tools.world.device)
-        call = partial(self.update.step, tools.precision.prepare(micro.data))
-        with tools.precision.forward_context():
-            returned = call() if reduction is None else reduction.forward(call, reduce=is_last)
-        output = read_output(returned, tools.log.take(), "train")
+        reducer = self._gradients.reducer
+        self._activity.enter(Phase.FORWARD)
+        self._seed(micro.slot + 1)
+        step = partial(self.update.step, self._precision.prepare(micro.data))
+        with self._precision.forward_context():
+            returned = reducer.forward(step, is_last)
+        output = read_output(returned, self._view.log.take(), "train")
         if returned is None:
             return
         if not isinstance(loss := output.loss, torch.Tensor) or loss.numel() != 1:
             what = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
             raise Failed(f"A training step must give a tensor of one number as its 'loss', not {what}.")
-        weight = _weight(micro, output)
+        weight = weight_of(micro, output)
         if isinstance(weight, torch.Tensor):  # In its own type, such as bf16, the factor would be rounded.
             weight = float(weight) if weight.is_cpu or trial.reads_weights else weight.double()
         if micro.size and isinstance(weight, float) and weight == 0 and not loss.isfinite():
             return  # A mean over no tokens.
         output.loss = None  # It would keep the graph alive.
         if not is_last:
-            output.copy_tensors(everything=self._shows_outputs)
+            output.copy_tensors(everything=self._has_after_hook)
         trial.outputs.append((micro, output))
-        self._activity.enter("backward")
-        if reduction is not None:
-            reduction.before_backward(loss)
+        self._activity.enter(Phase.BACKWARD)
+        reducer.before_backward(loss)
         factor = weight * scale / reference
         (loss if isinstance(factor, float) and factor == 1 else loss * factor).backward()
 
-    def _measure(self, trial: Trial, peek_next: Callable[[], Any]) -> None:
-        """Has the step's one wait for the device."""
-        ballot = trial.ballot
-        trial.norm = self.gradients.norm(to_clip=self._clips)
-        numbers: list[Number] = [trial.norm]
-        for micro, output in trial.outputs:
-            numbers += [_weight(micro, output), *output.values.values()]
-        readback = Readback(numbers)
+    def _read_back(self, trial: Trial, peek_next: Callable[[], Any]) -> None:
+        """Bring the losses and the gradient norm to the host. This is the step's one wait for the device."""
+        trial.norm = self._gradients.norm(to_clip=bool(self._max_norm))
+        readback = Readback(trial.numbers())
         if readback.is_remote:
-            self._tools.precision.uploader.send_ahead(peek_next())
+            self._precision.uploader.send_ahead(peek_next())
         else:
-            self._await_device()
-        read = iter(readback.wait())
-        trial.norm_value, bad, has_empty_mean, has_bad_weight = next(read), [], False, False
-        for micro, output in trial.outputs:
-            weight, values = next(read), dict(zip(output.values, read, strict=False))
-            if not 0 <= weight < math.inf:
-                bad.append(micro)
-                has_bad_weight = True
-            elif weight and not math.isfinite(values["train/loss"]):
-                bad.append(micro)
-            elif weight:
-                ballot.weight += weight
-                ballot.has_own_weight |= output.weight is not None
-                for name, value in values.items():
-                    total, counted = ballot.sums.get(name, (0.0, 0.0))
-                    ballot.sums[name] = [total + value * weight, counted + weight]
-            elif micro.size:
-                has_empty_mean |= not math.isfinite(values["train/loss"])
-        if bad:
-            summary = "The 'weight' is negative or not finite" if has_bad_weight else "The loss is not finite"
-            ballot.objection = self._not_finite("bad loss", summary, bad)
-        elif has_empty_mean and not math.isfinite(trial.norm_value):
-            ballot.objection = Objection(
-                "no weight", self._tools.world.rank, "A loss of weight 0 is not finite"
-            )
-        elif not math.isfinite(trial.norm_value):
-            ballot.objection = self._not_finite(
-                "bad gradient", "The gradient is not finite", [m for m, _ in trial.outputs]
-            )
+            self._wait_for_device()
+        trial.summarise(readback.wait(), self._context.peers.rank, self._precision.loss_scale > 1)
 
-    def _not_finite(self, kind: str, summary: str, micro_batches: list[MicroBatch]) -> Objection:
-        is_routine = kind == "bad gradient" and self._tools.precision.loss_scale > 1
-        indices = [] if is_routine else [index for micro in micro_batches for index in _suspects(micro)]
-        return Objection(kind, self._tools.world.rank, summary, indices=plain_index(indices))
-
-    def _run_hook(self, trial: Trial, hook: Callable[[], None]) -> None:
-        """The hook must see the true gradients, and may fail or spoil them, so it takes a second vote."""
-        tools, second = self._tools, Ballot()
-        self._activity.enter("update")
-        tools.gate.before_change()
-        self.gradients.scale(trial.factor)
+    def _call_before_update(self, trial: Trial) -> None:
+        """Run the hook on the true gradients. It may fail or spoil them, so it takes a second vote."""
+        second = StepReport()
+        self._activity.enter(Phase.UPDATE)
+        self._state.lock.wait_for_copy()
+        self._gradients.scale(trial.factor)
         trial.factor = 1.0
-        self._seed_alike()
-        micro_batches = [micro for micro, _ in trial.outputs]
+        self._seed(0)
         try:
-            hook()
-        except Exception as error:
-            indices = [index for micro in micro_batches for index in micro.indices]
-            second.objection = tools.object_to(error, indices, self._usual_seconds)
-        logged = tools.log.take()
-        self._activity.enter("reduce")
-        self._share_buffers_before(second)
-        if second.objection is None:
-            trial.norm = self.gradients.norm(to_clip=self._clips)
+            self._callbacks.call(Hook.BEFORE_UPDATE)
+        except Exception as exception:
+            indices = [index for micro in trial.micro_batches for index in micro.indices]
+            second.error = catch_step_error(
+                exception, indices, self._usual_seconds, self._context, self._classify
+            )
+        logged = self._view.log.take()
+        self._activity.enter(Phase.REDUCE)
+        second.buffers_resized = not self._strategy.sync_buffers(self._state.buffers)
+        if second.error is None:
+            trial.norm = self._gradients.norm(to_clip=bool(self._max_norm))
             trial.norm_value, *values = Readback([trial.norm, *logged.values()]).wait()
             trial.logged = dict(zip(logged, values, strict=True))
             if not math.isfinite(trial.norm_value):
-                second.objection = self._not_finite(
-                    "bad loss", "on_before_update left a gradient that is not finite", micro_batches
-                )
-        second = tools.vote(second)
-        trial.ballot.objection, trial.ballot.stop = second.objection, trial.ballot.stop or second.stop
-        trial.ballot.buffers_resized = second.buffers_resized
+                summary = "on_before_update left a gradient that is not finite"
+                rank = self._context.peers.rank
+                second.error = nonfinite_error(ErrorKind.NONFINITE_LOSS, summary, rank, trial.micro_batches)
+        second = self._vote(second)
+        trial.report.error, trial.report.stop = second.error, trial.report.stop or second.stop
+        trial.report.buffers_resized = second.buffers_resized
 
-    def _seed_alike(self) -> None:
-        """Noise in an optimizer or a hook must be the same on all ranks."""
-        seeds.seed_all(seeds.at(seeds.at(self._key, self._progress.step), 0), self._tools.world.device)
+    def _seed(self, slot: int) -> None:
+        """Slot 0 is for the optimizers and the hooks, whose noise must be the same on all ranks."""
+        seeds.seed_all(seeds.at(seeds.at(self._key, self._progress.step), slot), self._context.device)
 
-    def _share_buffers_before(self, ballot: Ballot) -> None:
-        """Before the readback, so that its wait covers this too, and a rank lost here leaves the others whole."""
-        world, undo = self._tools.world, self._tools.undo
-        if world.size > 1 and undo.fits(undo.buffers()):
-            self.share_buffers()
-        elif world.size > 1:  # A rank that failed still has the old shapes, and all must make the same call.
-            ballot.buffers_resized = True
-            share_from_first_rank(undo.earlier_buffers(), world.gradient_group)
+    def _wait_for_device(self) -> None:
+        if self._context.device.type == "cuda":
+            torch.cuda.current_stream(self._context.device).synchronize()
 
-    def share_buffers(self) -> None:
-        share_from_first_rank(self._tools.undo.buffers(), self._tools.world.gradient_group)
-
-    def share_resized_buffers(self) -> None:
-        """After the vote and before the gate: an update must never be queued behind a collective."""
-        self.share_buffers()
-        self._await_device()
-
-    def _await_device(self) -> None:
-        if (device := self._tools.world.device).type == "cuda":
-            torch.cuda.current_stream(device).synchronize()
+    def sync_resized_buffers(self) -> None:
+        """Call it after the vote and before the state lock: an update must never be queued behind a collective."""
+        self._strategy.broadcast(self._state.buffers.live())
+        self._wait_for_device()
 
     def commit(self, trial: Trial) -> None:
-        """Inside the gate."""
-        if self._before_update is None and self._update_may_draw:
-            self._seed_alike()
-        self.gradients.scale(trial.factor)
+        """Clip the gradients and step the optimizers. The caller holds the state lock."""
+        if self._update_may_draw and not self._has_before_hook:
+            self._seed(0)
+        self._gradients.scale(trial.factor)
         trial.norm_value *= trial.factor
-        most = self._tools.settings.gradient_clip_val
-        if most and isinstance(trial.norm, torch.Tensor) and trial.norm_value + 1e-6 > 0.99 * most:
-            self.gradients.clip(trial.norm * trial.factor, most)
+        if (
+            self._max_norm
+            and isinstance(trial.norm, torch.Tensor)
+            and trial.norm_value + 1e-6 > 0.99 * self._max_norm
+        ):
+            self._gradients.clip(self._max_norm, trial.norm * trial.factor)
         for optimizer in self.update.optimizers:
             optimizer.step()
-        self._tools.precision.adapt_scale(overflowed=False)
+        self._precision.adapt_scale(overflowed=False)
 
-    def drop_gradients(self) -> None:
-        for parameter in self._tools.undo.parameters:
+    def call_after_update(self, trial: Trial) -> dict[str, Number]:
+        """Run the hook, and return what it logged."""
+        if not self._has_after_hook:
+            return {}
+        self._view.step_outputs = [output.everything for _, output in trial.outputs]
+        self._callbacks.call(Hook.AFTER_UPDATE)
+        self._view.step_outputs = []
+        return self._view.log.take()
+
+    def is_overflow(self, error: StepError) -> bool:
+        """Whether the error only says that the loss scale of fp16 training is too high."""
+        return error.kind is ErrorKind.NONFINITE_GRADIENT and self._precision.loss_scale > 1
+
+    def lower_loss_scale(self) -> float:
+        self._precision.adapt_scale(overflowed=True)
+        return self._precision.loss_scale
+
+    def zero_grad(self) -> None:
+        for parameter in self._state.parameters:
             parameter.grad = None
 
-    def abandon(self, objection: Objection) -> None:
-        self._tools.undo.restore()
-        self.drop_gradients()
-        if objection.in_backward:  # A backward that ended early may have left DDP's reducer half way.
-            self.gradients.close()
-
-
-def _weight(micro: MicroBatch, output: Output) -> Number:
-    return float(micro.size) if output.weight is None or not micro.size else output.weight
-
-
-def _suspects(micro: MicroBatch) -> list[Any]:
-    """The samples that hold a value that is not finite, or all of them if none does."""
-    count, flagged = len(micro.indices), set()
-    for tensor in tensors_in(micro.data):
-        if tensor.is_floating_point() and tensor.layout is torch.strided and tensor.shape[:1] == (count,):
-            flagged |= set((~tensor.isfinite()).reshape(count, -1).any(1).nonzero().flatten().tolist())
-    return [micro.indices[offset] for offset in sorted(flagged)] or list(micro.indices)
+    def abandon(self, trial: Trial) -> None:
+        self._state.undo_step()
+        self.zero_grad()
+        if trial.report.error and trial.report.error.in_backward:  # It may have left DDP's reducer half way.
+            self._gradients.close()

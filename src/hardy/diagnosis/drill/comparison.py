@@ -1,10 +1,10 @@
-"""Where two traces first part, and what may be the reason."""
+"""Where two traces first differ, and what may be the reason."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hardy.record.journal import Row
-from hardy.text import some
+from hardy.rundir.journal import Row
+from hardy.text import abbreviate
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,15 @@ class Difference:
             "end": "at the end",
         }[row["moment"]]
         rank = f", on rank {row['rank']}" if has_ranks else ""
-        return f"The first difference is {where}{rank}: {told(self.values)}."
+        return f"The first difference is {where}{rank}: {describe_values(self.values)}."
 
 
-def told(values: dict[str, tuple[str, str]]) -> str:
+def describe_values(values: dict[str, tuple[str, str]]) -> str:
     names = [
         name if "#" in expected + found else f"{name} ({found} instead of {expected})"
         for name, (expected, found) in values.items()
     ]
-    return some(names, 5)
+    return abbreviate(names, 5)
 
 
 class Reference:
@@ -39,14 +39,14 @@ class Reference:
         self._rows = {_place(row): row for row in trace}
 
     def first_difference(self, trace: Sequence[Row]) -> Difference | None:
-        """Steps that were done again are compared again."""
+        """The first row that differs from the reference. Steps that were redone are compared again."""
         for row in trace:
             if "values" in row and (values := self._differing(row, "values")):
                 return Difference(row, values)
         return None
 
     def lost_attributes(self, trace: Sequence[Row], until: Row | None) -> dict[str, tuple[str, str]]:
-        """Unsaved ones that agree with the reference until a restart, and then do not.
+        """The unsaved attributes that agree with the reference until a restart, and then do not.
 
         One that disagrees even before, such as a timer, is none of them. Nor is a cache, which is
         right again by the next step. With `until`, those that differ on the way to that row; else after the last step.

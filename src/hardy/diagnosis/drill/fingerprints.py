@@ -2,9 +2,8 @@
 
 import random
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import fields, is_dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,20 +12,19 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 from xxhash import xxh3_64_hexdigest
 
-from hardy import compat
-from hardy.attributes import PLAIN, Attributes
-from hardy.checkpoint.state import Captured
+from hardy.state.attributes import Attributes
+from hardy.state.registry import Captured
+from hardy.state.unsaved import find_unsaved
 
 Table = dict[str, str]
 
 _DEEPEST = 6
 _MOST_ITEMS = 32
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 def fingerprint(value: Any, depth: int = _DEEPEST) -> str:
-    """A small value is spelt out, so that a difference can be shown."""
+    """A hash of the value. A small one is written out, so that a difference can be shown."""
     if value is None or isinstance(value, bool | int | float | np.number):
         return str(value)
     if isinstance(value, str | bytes):
@@ -90,7 +88,7 @@ def of_batch(data: Any) -> Table:
 
 def of_saved(captured: Captured) -> Table:
     """Everything that a checkpoint would hold, except logged values, which may be readings of a clock."""
-    shared, tensors = dict(captured.shared), captured.shared_tensors | captured.own_tensors
+    shared, tensors = dict(captured.replicated), captured.replicated_tensors | captured.own_tensors
     progress = dict(shared.pop("progress"))
     metrics = progress.pop("metrics")
     tree = {"self": {"state": shared.pop("state"), **shared.pop("attributes")}}
@@ -117,40 +115,23 @@ def _leaves(node: Any, path: str, tensors: Mapping[str, torch.Tensor]) -> Iterat
         yield path, fingerprint(node)
 
 
-def of_unsaved(attributes: Attributes, trainer: type) -> Table:
-    """What the trainer and its modules hold that no checkpoint does."""
-    saved = attributes.stateful()
-    skipped = {id(item) for item in [*saved.values(), *attributes.managed]}
-    found = {
-        name: value
-        for name, value in attributes.namespace.items()
-        if name not in (*PLAIN, *saved, "cfg", "fabric") and name not in _private_to_hardy(trainer)
+def of_unsaved(attributes: Attributes, private: Collection[str]) -> Table:
+    """What the trainer and its modules hold that no checkpoint does. `private` names hardy's own attributes."""
+    return {
+        found.label: fingerprint(found.value, 3)
+        for found in find_unsaved(attributes, attributes.submodules())
+        if found.path
+        or not (found.name in ("cfg", "fabric", *private) or found.name.startswith(("_Trainer__", "_hardy_")))
+        if _may_be_state(found.value)
     }
-    for path, module in attributes.submodules():
-        found |= {
-            f"{path}.{name}": value for name, value in vars(module).items() if name not in _MODULE_INTERNALS
-        }
-        found |= {
-            f"{path}.{name}": compat.buffers_of(module).get(name)
-            for name in compat.non_persistent_buffers_of(module)
-        }
-    return {f"self.{name}": fingerprint(value, 3) for name, value in found.items() if _is_own(value, skipped)}
 
 
-@cache
-def _private_to_hardy(trainer: type) -> set[str]:
-    """The private attributes that the code of hardy's own base classes names."""
-    bases = (base for base in trainer.__mro__ if base.__module__.startswith("hardy."))
-    methods = (item for base in bases for item in vars(base).values() if hasattr(item, "__code__"))
-    return {name for method in methods for name in method.__code__.co_names if name.startswith("_")}
-
-
-def _is_own(value: Any, skipped: set[int]) -> bool:
-    """Neither saved in another way, nor so large as data may be, nor one of hardy's."""
+def _may_be_state(value: Any) -> bool:
+    """Whether it is neither as large as data may be, nor code, nor an object of hardy's."""
     if isinstance(value, list | tuple | dict | set) and len(value) > 100_000:
         return False
     is_other = isinstance(value, Dataset | DataLoader | Sampler | nn.Module) or callable(value)
-    return not (is_other or id(value) in skipped or type(value).__module__.startswith("hardy."))
+    return not (is_other or type(value).__module__.startswith("hardy."))
 
 
 def generators_in(value: Any, path: str, depth: int = 4) -> Iterator[str]:

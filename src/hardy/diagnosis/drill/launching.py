@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from hardy.diagnosis.drill.plan import Plan
 from hardy.errors import Stopped
 from hardy.launch.flags import Flags
-from hardy.launch.imports import Imports
+from hardy.launch.forkserver.imports import Imports
 from hardy.system import hardy_command
 
 
 def launch(plan: Plan, flags: Flags, options: Sequence[str]) -> int:
-    """`hardy run` with these options. Its output is added to the plan's `log`."""
+    """Start `hardy run` with these options. Its output is added to the plan's `log`."""
     preload = ",".join(Imports.of(flags.program).early)  # It would look only at the module that it starts.
     command = hardy_command("run", "--standalone", f"--preload={preload}", *options)
     command += ["-m", "hardy.diagnosis.drill.rank", str(plan.folder)]

@@ -1,36 +1,47 @@
 """What the drill asks of its ranks, and the files through which they answer."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from hardy.record.journal import Row, read_all
-from hardy.storage import Folder
+from hardy.records import StrEnum, from_json, to_json
+from hardy.rundir.journal import Row, read_all
+from hardy.rundir.storage import Folder
 
 FEWEST_STEPS = 6
 
 
+class FaultKind(StrEnum):
+    KILL = "kill"
+    PREEMPT = "preempt"
+    DAMAGE = "damage"
+    KILL_IN_SAVE = "kill in save"
+
+
 @dataclass(frozen=True)
 class Fault:
-    kind: str
-    """`kill`, `preempt`, `damage` or `kill in save`."""
+    kind: FaultKind
     step: int
-    """It strikes here, or at the first chance after."""
+    """It is injected here, or at the first chance after."""
     rank: int
 
     def describe(self) -> str:
         return {
-            "kill": f"Rank {self.rank} killed in a step",
-            "preempt": "Preempted by TERM, and launched again",
-            "damage": f"Rank {self.rank} killed, and the newest checkpoint damaged",
-            "kill in save": f"Rank {self.rank} killed in a save",
+            FaultKind.KILL: f"Rank {self.rank} killed in a step",
+            FaultKind.PREEMPT: "Preempted by TERM, and launched again",
+            FaultKind.DAMAGE: f"Rank {self.rank} killed, and the newest checkpoint damaged",
+            FaultKind.KILL_IN_SAVE: f"Rank {self.rank} killed in a save",
         }[self.kind]
 
 
 def plan_faults(first: int, last: int, ranks: int) -> tuple[Fault, ...]:
-    """Spread over the steps from `first` to `last`, each in an attempt of its own."""
-    kinds = (("kill", ranks - 1), ("preempt", 0), ("damage", 0), ("kill in save", 0))
+    """Spread the faults over the steps from `first` to `last`, each in an attempt of its own."""
+    kinds = (
+        (FaultKind.KILL, ranks - 1),
+        (FaultKind.PREEMPT, 0),
+        (FaultKind.DAMAGE, 0),
+        (FaultKind.KILL_IN_SAVE, 0),
+    )
     shares = (0.35, 0.5, 0.7, 0.85)
     return tuple(
         Fault(kind, first + int(share * (last - first)), rank)
@@ -51,18 +62,14 @@ class Plan:
 
     def write(self) -> None:
         (self.folder / "trace").mkdir(parents=True)
-        (self.folder / "plan.json").write_text(json.dumps(asdict(self), default=str))
+        (self.folder / "plan.json").write_text(json.dumps(to_json(self), default=str))
 
     @classmethod
     def read(cls, folder: Path) -> "Plan":
-        fields: dict[str, Any] = json.loads((folder / "plan.json").read_text())
-        faults = tuple(Fault(**fault) for fault in fields["faults"])
-        return cls(
-            folder, fields["target"], tuple(fields["args"]), fields["is_module"], fields["steps"], faults
-        )
+        return replace(from_json(cls, json.loads((folder / "plan.json").read_text())), folder=folder)
 
     def trace(self) -> list[Row]:
-        """Each row has `moment`, `step`, `rank`, and `faults`: how many the run had been through by then."""
+        """The ranks' rows. Each has `moment`, `step`, `rank`, and `faults`: how many had been injected by then."""
         rows = read_all(Folder(str(self.folder / "trace")))
         return sorted(
             rows, key=lambda row: (row["faults"], row["step"], MOMENTS.index(row["moment"]), row["rank"])

@@ -1,4 +1,4 @@
-"""Bringing a failure about once more, under pdb."""
+"""Reproducing a failure once more, under pdb."""
 
 import inspect
 import pdb
@@ -33,10 +33,10 @@ def debug(case: Case, steps: Steps) -> None:
         if not isinstance(error, BdbQuit):
             pdb.post_mortem(error.__traceback__)
 
-    steps.on_error = post_mortem
     sys.setprofile(None if case.raises else stop_on_entry)
     try:
-        case.run()
+        with steps.debugging(post_mortem):
+            case.run()
     except Exception as error:
         post_mortem(error)
     finally:

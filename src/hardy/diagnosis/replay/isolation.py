@@ -1,6 +1,6 @@
-"""Trying things that may kill or hang the process, and living to tell.
+"""Running code that may kill or hang the process, and surviving that.
 
-The inquiry runs in a fork, and announces each probe. When one proves fatal, the inquiry starts over in a new
+The diagnosis runs in a fork, and announces each probe. When one proves fatal, it starts over in a new
 fork that is handed all answers so far. No probe forks by itself, since CUDA and OpenMP do not survive that.
 """
 
@@ -14,18 +14,19 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from enum import Enum, auto
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import IO, Any, NoReturn, TypeVar
 
+from hardy.distributed.signals import DUMP_SIGNAL
+from hardy.durations import format_duration
 from hardy.errors import Failed
-from hardy.faults.verdicts import Problem, is_broken_device
-from hardy.launch.preload import fork
-from hardy.process.signals import DUMP_SIGNAL
-from hardy.record.progress_bar import say
+from hardy.faults.classification import is_broken_device
+from hardy.faults.failures import ErrorKind, Failure
+from hardy.launch.forkserver.preload import fork
+from hardy.reporting.console import say
 from hardy.system import signal_on_parent_death
-from hardy.text import span
 
 T = TypeVar("T")
 
@@ -34,77 +35,76 @@ _REMARK_AFTER_SECONDS = 10.0
 _FRAME = re.compile(r'File "([^"]*)", line (\d+)')
 
 
-@dataclass(frozen=True)
-class Trouble:
-    kind: str
-    """`error`, `not finite`, or one that ends the process: `crash`, `hang`, `device`."""
-    problem: Problem
+def failure_of(error: BaseException) -> Failure:
+    """Describe an error, or raise it again if it has broken the device, which ends this fork."""
+    if is_broken_device(error):
+        raise error
+    return Failure.of(error)
 
-    @classmethod
-    def of(cls, error: BaseException) -> "Trouble":
-        if is_broken_device(error):
-            raise error
-        return cls("error", Problem.of(error))
 
-    @property
-    def is_fatal(self) -> bool:
-        return self.kind in ("crash", "hang", "device")
+def signature(failure: Failure) -> object:
+    """A value that is equal for one failure in batches of any size, whose messages may differ."""
+    frames = _FRAME.findall(failure.traceback) if failure.kind is ErrorKind.EXCEPTION else []
+    return failure.kind, failure.summary.partition(":")[0], frames[-1:]
 
-    @property
-    def signature(self) -> object:
-        """Equal for one failure in batches of any size, whose messages may differ."""
-        frames = _FRAME.findall(self.problem.traceback) if self.kind == "error" else []
-        return self.kind, self.problem.summary.partition(":")[0], frames[-1:]
+
+class _Message(Enum):
+    PROBE = auto()
+    ANSWER = auto()
+    PROGRESS = auto()
+    NO_DEADLINE = auto()
+    FATAL = auto()
+    RESULT = auto()
 
 
 class Prober:
-    """The fork's side. Given the same answers, an inquiry must ask the same questions."""
+    """The fork's side. Given the same answers, a diagnosis must ask the same questions."""
 
     def __init__(self, pipe: Connection, answers: list[Any]) -> None:
         self._pipe, self._answers = pipe, answers[::-1]
 
-    def ask(self, what: str, seconds: float, action: Callable[[], T]) -> T | Trouble:
+    def ask(self, what: str, seconds: float, action: Callable[[], T]) -> T | Failure:
         if self._answers:
             return self._answers.pop()  # type: ignore[no-any-return]
         answer = self._attempt(what, seconds, action)
-        self._pipe.send(("answer", answer))
+        self._pipe.send((_Message.ANSWER, answer))
         return answer
 
-    def do(self, what: str, seconds: float, action: Callable[[], T]) -> T | Trouble:
-        """For an action that is wanted for its effect, so that each new fork repeats it."""
+    def do(self, what: str, seconds: float, action: Callable[[], T]) -> T | Failure:
+        """Run an action that is wanted for its effect, so that each new fork repeats it."""
         if self._answers:
             return self._answers.pop() or action()
         result = self._attempt(what, seconds, action)
-        self._pipe.send(("answer", None))
+        self._pipe.send((_Message.ANSWER, None))
         return result
 
     def once(self, action: Callable[[], object]) -> None:
-        """With no deadline, and in only one of the forks."""
+        """Run an action with no deadline, and in only one of the forks."""
         self.ask("", float("inf"), action)
 
-    def show_life(self) -> None:
-        self._pipe.send(("life", None))
+    def show_progress(self) -> None:
+        self._pipe.send((_Message.PROGRESS, None))
 
     def lift_deadline(self) -> None:
-        self._pipe.send(("patience", None))
+        self._pipe.send((_Message.NO_DEADLINE, None))
 
     def finish(self, result: object) -> NoReturn:
-        self._pipe.send(("result", result))
+        self._pipe.send((_Message.RESULT, result))
         _exit(0)
 
     def _attempt(self, what: str, seconds: float, action: Callable[[], T]) -> T:
-        self._pipe.send(("probe", (what, seconds)))
+        self._pipe.send((_Message.PROBE, (what, seconds)))
         try:
             return action()
         except Exception as error:
             if not is_broken_device(error):
                 raise
-            self._pipe.send(("fatal", Trouble("device", Problem.of(error))))
+            self._pipe.send((_Message.FATAL, Failure.of(error, ErrorKind.BROKEN_DEVICE)))
             _exit(1)
 
 
-def isolated(inquiry: Callable[[Prober], NoReturn]) -> Any:
-    """What the inquiry passes to `finish`. If it exits instead, so does this process."""
+def isolated(diagnose: Callable[[Prober], NoReturn]) -> Any:
+    """What `diagnose` passes to `finish`. If it exits instead, so does this process."""
     answers: list[Any] = []
     while True:
         ours, theirs = Pipe(duplex=False)
@@ -112,7 +112,7 @@ def isolated(inquiry: Callable[[Prober], NoReturn]) -> Any:
             sys.stdout.flush()
             sys.stderr.flush()
             if (pid := fork()) == 0:
-                _serve(inquiry, Prober(theirs, answers), stacks)
+                _serve(diagnose, Prober(theirs, answers), stacks)
             theirs.close()
             child = _Child(pid, ours, stacks)
             before = signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the fork, and its debugger.
@@ -121,12 +121,12 @@ def isolated(inquiry: Callable[[Prober], NoReturn]) -> Any:
             finally:
                 signal.signal(signal.SIGINT, before)
                 child.end()
-        if kind == "result":
+        if kind is _Message.RESULT:
             return value
         answers.append(value)
 
 
-def _serve(inquiry: Callable[[Prober], NoReturn], prober: Prober, stacks: IO[str]) -> NoReturn:
+def _serve(diagnose: Callable[[Prober], NoReturn], prober: Prober, stacks: IO[str]) -> NoReturn:
     def breakpoint_without_deadline() -> None:
         import pdb
 
@@ -139,7 +139,7 @@ def _serve(inquiry: Callable[[Prober], NoReturn], prober: Prober, stacks: IO[str
         faulthandler.enable(stacks, all_threads=False)
         faulthandler.register(DUMP_SIGNAL, stacks, all_threads=False)
         sys.breakpointhook = breakpoint_without_deadline
-        inquiry(prober)
+        diagnose(prober)
     except SystemExit as stop:
         code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
         if isinstance(stop.code, str):
@@ -164,32 +164,36 @@ class _Child:
         self._pid, self._pipe, self._stacks = pid, pipe, stacks
         self._code: int | None = None
 
-    def follow(self, answers: list[Any]) -> tuple[str, Any]:
-        """Until it gives its `result`, or a probe is `fatal`. Polls are counted, as time runs on in Ctrl-Z."""
+    def follow(self, answers: list[Any]) -> tuple[_Message, Any]:
+        """Wait until it gives its result, or a probe is fatal. Polls are counted, as time runs on in Ctrl-Z."""
         what, limit, polls = "", float("inf"), 0
         while True:
             has_ended = self._has_ended()
             if message := self._receive():
                 (kind, value), polls = message, 0
-                if kind in ("result", "fatal"):
+                if kind in (_Message.RESULT, _Message.FATAL):
                     return kind, value
-                if kind == "probe":
+                if kind is _Message.PROBE:
                     what, limit = value
-                elif kind == "patience":
+                elif kind is _Message.NO_DEADLINE:
                     limit = float("inf")
-                elif kind == "answer":
+                elif kind is _Message.ANSWER:
                     answers.append(value)
                     what, limit = "", float("inf")
             elif has_ended:
-                return "fatal", self._explain_end(what)
+                return _Message.FATAL, self._explain_end(what)
             elif (polls := polls + 1) * _POLL_SECONDS > limit:
                 os.kill(self._pid, DUMP_SIGNAL)
                 time.sleep(0.2)
-                return "fatal", Trouble("hang", Problem(f"Hung for {span(limit)}", self._read_stack()))
+                return _Message.FATAL, Failure(
+                    ErrorKind.HANG, f"Hung for {format_duration(limit)}", self._read_stack()
+                )
             elif polls == round(_REMARK_AFTER_SECONDS / _POLL_SECONDS) and limit < float("inf"):
-                say(f"Still {what}. After {span(limit)} that counts as a hang; --timeout changes this.")
+                say(
+                    f"Still {what}. After {format_duration(limit)} that counts as a hang; --timeout changes this."
+                )
 
-    def _receive(self) -> tuple[str, Any] | None:
+    def _receive(self) -> tuple[_Message, Any] | None:
         try:
             return self._pipe.recv() if self._pipe.poll(_POLL_SECONDS) else None
         except EOFError:
@@ -201,20 +205,20 @@ class _Child:
             self._code = os.waitstatus_to_exitcode(ended[1])
         return self._code is not None
 
-    def _explain_end(self, what: str) -> Trouble:
+    def _explain_end(self, what: str) -> Failure:
         code = self._code or 0
         if code == 130 or (code > 0 and not what):  # It has said why.
             raise SystemExit(code)
         how = signal.Signals(-code).name if code < 0 else f"exit code {code}"
-        problem = Problem(f"The process died ({how})", self._read_stack())
+        failure = Failure(ErrorKind.CRASH, f"The process died ({how})", self._read_stack())
         if not what:
             raise Failed(
-                f"The script ended ({how}) before the batch was replayed.\n{problem.traceback}".strip()
+                f"The script ended ({how}) before the batch was replayed.\n{failure.traceback}".strip()
             )
-        return Trouble("crash", problem)
+        return failure
 
     def _read_stack(self) -> str:
-        """The innermost call comes first, so the user's frames end where hardy's begin."""
+        """The user's frames of the dumped stack, in which the innermost call comes first."""
         self._stacks.seek(0)
         return self._stacks.read().partition(f'  File "{Path(__file__).parents[2]}/')[0].strip()
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from hardy.diagnosis.replay.isolation import Trouble
+from hardy.diagnosis.replay.isolation import signature
+from hardy.faults.failures import Failure
 
 MOST_GROUPS = 8
 _MOST_PROBES = 300
@@ -15,7 +16,7 @@ Offsets = tuple[int, ...]
 class Culprits:
     offsets: Offsets
     """These fail together. If the search was not cut short, none of them can be left out."""
-    trouble: Trouble
+    failure: Failure
     as_run: Offsets
     """The same, with any repeats that the step needed."""
 
@@ -24,28 +25,28 @@ class Culprits:
 class Narrowed:
     groups: list[Culprits]
     rest: Offsets
-    is_rest_sound: bool
+    is_rest_working: bool
 
 
-def narrow(offsets: Sequence[int], probe: Callable[[Offsets], Trouble | None]) -> Narrowed:
+def narrow(offsets: Sequence[int], probe: Callable[[Offsets], Failure | None]) -> Narrowed:
     search, groups, rest = _Search(probe, len(offsets)), list[Culprits](), tuple(offsets)
-    while rest and (trouble := search.failure_of(rest, groups)):
+    while rest and (failure := search.failure_of(rest, groups)):
         if len(groups) == MOST_GROUPS:
-            return Narrowed(groups, rest, is_rest_sound=False)
-        found = tuple(sorted(search.least((), rest, trouble)))
-        groups.append(search.same_failure(found, trouble) or Culprits(found, trouble, rest))
+            return Narrowed(groups, rest, is_rest_working=False)
+        found = tuple(sorted(search.least((), rest, failure)))
+        groups.append(search.same_failure(found, failure) or Culprits(found, failure, rest))
         rest = tuple(offset for offset in rest if offset not in found)
-    return Narrowed(groups, rest, is_rest_sound=True)
+    return Narrowed(groups, rest, is_rest_working=True)
 
 
 class _Search:
-    """A smaller batch can fail for being small, as under batch norm. Then it is filled up with repeats."""
+    """A search by halves. A part that fails for being small, as under batch norm, is filled up with repeats."""
 
-    def __init__(self, probe: Callable[[Offsets], Trouble | None], size: int) -> None:
+    def __init__(self, probe: Callable[[Offsets], Failure | None], size: int) -> None:
         self._probe, self._size = probe, size
-        self._known: dict[Offsets, Trouble | None] = {}
+        self._known: dict[Offsets, Failure | None] = {}
 
-    def _try(self, offsets: Offsets) -> Trouble | None:
+    def _try(self, offsets: Offsets) -> Failure | None:
         if offsets not in self._known:
             self._known[offsets] = self._probe(offsets)
         return self._known[offsets]
@@ -53,22 +54,24 @@ class _Search:
     def _filled(self, offsets: Offsets) -> Offsets:
         return (offsets * self._size)[: self._size]
 
-    def failure_of(self, offsets: Offsets, earlier: list[Culprits]) -> Trouble | None:
-        trouble = self._try(offsets)
-        is_new = trouble and all(trouble.signature != group.trouble.signature for group in earlier)
-        return self._try(self._filled(offsets)) if is_new else trouble
+    def failure_of(self, offsets: Offsets, earlier: list[Culprits]) -> Failure | None:
+        failure = self._try(offsets)
+        is_new = failure and all(signature(failure) != signature(group.failure) for group in earlier)
+        return self._try(self._filled(offsets)) if is_new else failure
 
-    def same_failure(self, offsets: Offsets, wanted: Trouble) -> Culprits | None:
+    def same_failure(self, offsets: Offsets, wanted: Failure) -> Culprits | None:
         as_run = offsets = tuple(sorted(offsets))
         if len(self._known) >= _MOST_PROBES and offsets not in self._known:
             return None
-        if (trouble := self._try(offsets)) and trouble.signature != wanted.signature:
-            trouble = self._try(as_run := self._filled(offsets))
+        if (failure := self._try(offsets)) and signature(failure) != signature(wanted):
+            failure = self._try(as_run := self._filled(offsets))
         return (
-            Culprits(offsets, trouble, as_run) if trouble and trouble.signature == wanted.signature else None
+            Culprits(offsets, failure, as_run)
+            if failure and signature(failure) == signature(wanted)
+            else None
         )
 
-    def least(self, kept: Offsets, candidates: Offsets, wanted: Trouble) -> Offsets:
+    def least(self, kept: Offsets, candidates: Offsets, wanted: Failure) -> Offsets:
         """The candidates that `kept` needs in order to fail. For k of n it takes about k log n probes."""
         if len(candidates) == 1:
             return candidates

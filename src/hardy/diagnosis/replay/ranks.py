@@ -15,19 +15,20 @@ import torch.distributed as dist
 
 from hardy import compat
 from hardy.config.changes import RUN_LENGTHS, is_operational
-from hardy.config.credentials import HIDDEN
-from hardy.diagnosis.replay.inquiry import Inquiry, Report
+from hardy.credentials import HIDDEN
+from hardy.diagnosis.replay.batch_diagnosis import BatchDiagnosis, Report
+from hardy.diagnosis.replay.context import ReplayContext
 from hardy.diagnosis.replay.isolation import Prober, isolated
-from hardy.diagnosis.replay.stage import Stage
 from hardy.diagnosis.replay.target import Target
 from hardy.diagnosis.sandbox import OWN_ENTRIES, Sandbox
 from hardy.diagnosis.script import run_script, substitute
-from hardy.errors import UsageError
+from hardy.errors import StopTraining, UsageError
+from hardy.launch import protocol
 from hardy.launch.flags import Program
-from hardy.process.peers import Halt
-from hardy.record.history import read_json
-from hardy.storage import Folder
-from hardy.text import some
+from hardy.rundir.json_files import read_json
+from hardy.rundir.status import read_status
+from hardy.rundir.storage import Folder
+from hardy.text import abbreviate
 from hardy.trainer import Trainer
 
 _MOST_COPIED_BYTES, _BYTES_PER_FILE = 256 << 20, 16 << 10
@@ -46,11 +47,11 @@ class Replay:
     show: Callable[[str], None]
 
     def run(self) -> list[Report]:
-        """With `debugs`, it ends after the first rank that was debugged."""
+        """Replay the ranks. With `debugs`, stop after the first that was debugged."""
         reports = []
         compat.import_compiler()  # Once, and not in every fork.
         with tempfile.TemporaryDirectory(prefix="hardy-replay-", ignore_cleanup_errors=True) as scratch:
-            sandbox = Sandbox(Path(scratch), partial(_copy_scripts_files, self.target.run))
+            sandbox = Sandbox(Path(scratch), partial(_copy_script_files, self.target.run))
             for rank in self.ranks:
                 report, has_debugged = isolated(partial(self._as_rank, rank, sandbox))
                 reports.append(report)
@@ -67,22 +68,22 @@ class Replay:
             join_nobody()
             remarks = self._compare_configs(trainer, sandbox)
             try:
-                stage = Stage(trainer, self.target, self.checkpoint, self.timeout)
-            except Halt as halt:
-                raise halt.ending from None
+                replay = ReplayContext(trainer, self.target, self.checkpoint, self.timeout)
+            except StopTraining as stop:
+                raise stop.error from None
             if rank == self.ranks[0]:
-                prober.once(lambda: self.show("\n".join([*remarks, stage.about_weights, ""])))
-            inquiry = Inquiry(stage, prober, self.show)
-            report = inquiry.run()
-            has_debugged = self.debugs and inquiry.debug(even_if_sound=rank == self.ranks[-1])
-            stage.feed.close()
+                prober.once(lambda: self.show("\n".join([*remarks, replay.about_weights, ""])))
+            diagnosis = BatchDiagnosis(replay, prober, self.show)
+            report = diagnosis.run()
+            has_debugged = self.debugs and diagnosis.debug(even_if_working=rank == self.ranks[-1])
+            replay.batch_source.close()
             prober.finish((report, has_debugged))
 
         place = {"RANK": rank, "WORLD_SIZE": self.target.ranks, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
         os.environ.update({k: str(v) for k, v in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-        os.environ.pop("HARDY_REPORT_DIR", None)
+        os.environ.pop(protocol.VARIABLE, None)
         substitute(dist, "init_process_group", join_nobody)
-        recorded = read_json(self.target.run, "status.json").get("metrics") or {}
+        recorded = status.metrics if (status := read_status(self.target.run)) else {}
         # A validation before fit() would wait for the other ranks.
         substitute(Trainer, "validate", lambda *_, **__: defaultdict(lambda: math.nan, recorded))
         sandbox.protect(str(self.target.run))
@@ -92,7 +93,7 @@ class Replay:
         then = read_json(self.target.run, "config.json")
         now = {
             k: sandbox.original(v) if isinstance(v, str) else v
-            for k, v in trainer._session().config.flat.items()
+            for k, v in trainer._hardy_config().flat.items()
         }
         changes = [
             f"{key} was {then[key]} and is {now.get(key)}"
@@ -106,12 +107,12 @@ class Replay:
         )
         if changes and self.is_recorded and not is_this_run:
             raise UsageError(
-                f"The script's first fit() is for another run, {folder}: {some(changes, 4)}. "
+                f"The script's first fit() is for another run, {folder}: {abbreviate(changes, 4)}. "
                 "After --, give the script with arguments that select this run alone."
             )
-        return [f"WARNING: the config is not the run's, so the batch may not be: {some(changes, 4)}."] * bool(
-            changes
-        )
+        return [
+            f"WARNING: the config is not the run's, so the batch may not be: {abbreviate(changes, 4)}."
+        ] * bool(changes)
 
 
 def _is_same_path(one: object, other: object) -> bool:
@@ -120,21 +121,21 @@ def _is_same_path(one: object, other: object) -> bool:
     )
 
 
-def _copy_scripts_files(run: Folder, stand_in: Path) -> None:
-    """The script may read what it has left in `self.run_dir`. What is too large to copy is linked."""
+def _copy_script_files(run: Folder, scratch: Path) -> None:
+    """Copy what the script has left in `self.run_dir`, since it may read that. What is too large to copy is linked."""
     room = _MOST_COPIED_BYTES
     for name in run.names() if run.is_local else ():
         source = Path(run.path, name)
         if name in OWN_ENTRIES or name.startswith(".status.json"):
             continue
-        if source.is_symlink() or stand_in.is_relative_to(source) or (size := _size(source, room)) > room:
-            (stand_in / name).symlink_to(source)
+        if source.is_symlink() or scratch.is_relative_to(source) or (size := _size(source, room)) > room:
+            (scratch / name).symlink_to(source)
             continue
         room -= size
         if source.is_dir():
-            shutil.copytree(source, stand_in / name, symlinks=True)
+            shutil.copytree(source, scratch / name, symlinks=True)
         elif source.is_file():
-            shutil.copy(source, stand_in / name)
+            shutil.copy(source, scratch / name)
 
 
 def _size(path: Path, enough: int) -> int:

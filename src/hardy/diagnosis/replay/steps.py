@@ -1,92 +1,91 @@
 """The user's step on one micro-batch, through the loop's own parts, and then undone."""
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import cast
 
-from hardy.data.batch import Batch, Feed, Layout, Loaded, MicroBatch
-from hardy.diagnosis.replay.isolation import Trouble
-from hardy.diagnosis.replay.stage import Stage
-from hardy.faults.verdicts import Problem
-from hardy.process.peers import Halt, Peers
-from hardy.process.placement import Placement
-from hardy.process.world import World
-from hardy.step.ballot import Objection, Vote
-from hardy.step.evaluation import Evaluator
-from hardy.step.transaction import Transaction
+from hardy.data.batch import Batch, BatchSource, Layout, Loaded, MicroBatch
+from hardy.diagnosis.replay.context import ReplayContext
+from hardy.diagnosis.replay.isolation import failure_of
+from hardy.distributed.peers import Peers
+from hardy.distributed.placement import DataRank
+from hardy.errors import StopTraining
+from hardy.faults.failures import ErrorKind, Failure
+from hardy.faults.skip_log import SkipLog
+from hardy.loop.build import make_evaluator, make_transactions
+from hardy.parallel.strategy import Strategy
+from hardy.step.vote import Vote
 
 Metrics = dict[str, float]
 
 
 class Steps:
-    def __init__(self, stage: Stage) -> None:
-        self.on_error: Callable[[BaseException], None] = lambda _: None
-        """Called while the traceback is still alive."""
-        self._stage, machine, tools = stage, stage.machine, stage.machine.tools
-        self._trouble: Trouble | None = None
-        alone = Peers()
-        self._tools = replace(
-            tools,
-            world=World(Placement(), tools.world.device),
-            around=replace(tools.around, peers=alone, classify=self._note_error),
-            vote=Vote(alone, tools.around.activity, lambda: None),
+    def __init__(self, replay: ReplayContext) -> None:
+        self._replay, self._context = replay, replace(replay.context, peers=Peers())
+        self._spec = replace(replay.spec, classify_error=self._note_error)
+        self._failure: Failure | None = None
+        self._debugger: Callable[[BaseException], None] | None = None
+        self.names = [getattr(update.step, "__name__", "the step") for update in replay.built.updates]
+        self._transactions = make_transactions(
+            self._spec, self._context, replay.built, Strategy(), Vote(self._context)
         )
-        updates = machine.optimization.updates
-        self.names = [getattr(update.step, "__name__", "the step") for update in updates]
-        self._transactions = [
-            Transaction(update, part, self._tools, machine.modules, stage.recipe.hooks)
-            for part, update in enumerate(updates)
-        ]
+
+    @contextmanager
+    def debugging(self, debugger: Callable[[BaseException], None]) -> Iterator[None]:
+        """Pass a step's errors to `debugger`, while their tracebacks are still alive."""
+        self._debugger = debugger
+        try:
+            yield
+        finally:
+            self._debugger = None
 
     def _note_error(self, error: BaseException) -> None:
-        self._trouble = Trouble.of(error)
-        self.on_error(error)
+        self._failure = failure_of(error)
+        if self._debugger is not None:
+            self._debugger(error)
 
-    def train(self, part: int, micro: MicroBatch) -> Metrics | Trouble:
-        transaction, self._stage.progress.part = self._transactions[part], part
-        ballot = transaction.attempt(lambda: Loaded([micro], []), micro.size).ballot
-        transaction.abandon(Objection("retry", 0, ""))
-        if (objection := ballot.objection) is None:
-            return {name: total / weight for name, (total, weight) in ballot.sums.items()}
-        if objection.kind == "bad gradient" and self._tools.precision.loss_scale > 1:
-            return Trouble("not finite", Problem(f"{objection.summary}, which under 16-mixed can be routine"))
-        return Trouble("not finite" if objection.kind.startswith("bad") else "error", objection.problem)
+    def train(self, part: int, micro: MicroBatch) -> Metrics | Failure:
+        transaction, self._replay.progress.part = self._transactions[part], part
+        trial = transaction.attempt(lambda: Loaded([micro], []), micro.size)
+        transaction.abandon(trial)
+        if (error := trial.report.error) is None:
+            return trial.report.means
+        if transaction.is_overflow(error):
+            return replace(
+                error.failure, summary=f"{error.failure.summary}, which under 16-mixed can be routine"
+            )
+        return error.failure
 
     def update(self, part: int, micro_batches: list[MicroBatch]) -> None:
-        """For real, since the batch's next update starts from the result."""
-        transaction, stage = self._transactions[part], self._stage
-        samples = sum(micro.size for micro in micro_batches)
+        """Update the weights for real, since the batch's next update starts from the result."""
+        transaction, samples = self._transactions[part], sum(micro.size for micro in micro_batches)
         trial = transaction.attempt(lambda: Loaded(micro_batches, []), samples)
-        if trial.ballot.objection is not None or not trial.ballot.weight:
-            transaction.abandon(Objection("retry", 0, ""))
+        if trial.report.error is not None or not trial.report.weight:
+            transaction.abandon(trial)
             return
-        self._tools.undo.discard()
+        self._replay.built.state.keep_step()
         transaction.commit(trial)
-        stage.progress.updates += 1
-        if hook := stage.recipe.hooks.get("on_after_update"):
-            stage.view.step_outputs = [output.everything for _, output in trial.outputs]
-            hook()
-            self._tools.log.take()
-        transaction.drop_gradients()
+        self._replay.progress.updates += 1
+        transaction.call_after_update(trial)
+        transaction.zero_grad()
 
-    def validate(self, turn: int, micro: MicroBatch) -> Metrics | Trouble:
-        stage, self._trouble = self._stage, None
-        feed = _OneBatch(micro._replace(slot=turn * stage.target.ranks + micro.slot), stage.feed.layout)
-        step = stage.recipe.validation_step
-        evaluator = Evaluator(
-            {stage.target.loader: cast(Feed, feed)}, step, stage.machine.modules, self._tools
+    def validate(self, turn: int, micro: MicroBatch) -> Metrics | Failure:
+        replay, self._failure = self._replay, None
+        source = _OneBatch(
+            micro._replace(slot=turn * replay.target.ranks + micro.slot), replay.batch_source.layout
         )
-        stage.view.val_name = lambda: evaluator.current_loader
-        self._tools.undo.take()
+        built = replace(replay.built, val_sources={replay.target.loader: cast(BatchSource, source)})
+        built.state.begin_step()
         try:
-            metrics = evaluator.run().metrics
-        except Halt as halt:
-            return self._trouble or Trouble("error", Problem(str(halt)))
+            metrics = make_evaluator(self._spec, self._context, built, DataRank(), SkipLog()).run().metrics
+        except StopTraining as stop:
+            return self._failure or Failure(ErrorKind.EXCEPTION, str(stop))
         finally:
-            self._tools.undo.restore()
+            built.state.undo_step()
         if bad := [name for name, value in metrics.items() if not math.isfinite(value)]:
-            return Trouble("not finite", Problem(f"{bad[0]} is not finite"))
+            return Failure(ErrorKind.NONFINITE_LOSS, f"{bad[0]} is not finite")
         return metrics
 
 

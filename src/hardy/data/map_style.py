@@ -1,0 +1,175 @@
+"""The batches of a loader with a map-style dataset."""
+
+from collections import deque
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import count, islice
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from hardy import seeds
+from hardy.data import order
+from hardy.data.batch import Batch, Layout, Loaded, MicroBatch, Unit, count_samples
+from hardy.data.partition import Slot, cut, split_batches, split_samples
+from hardy.data.sample_reader import Task
+from hardy.data.sample_retries import SampleLoader
+from hardy.data.sampler_history import SamplerHistory
+from hardy.data.workers import PendingBatch
+from hardy.distributed.context import RunContext
+from hardy.distributed.placement import DataRank
+from hardy.errors import Failed, HardyError
+from hardy.faults.failures import Failure
+from hardy.progress import Phase
+
+
+@dataclass
+class _Planned:
+    """A step that is being prefetched. The first load uses up its pending batches."""
+
+    samples: int
+    slots: list[Slot]
+    pending_batches: list[PendingBatch]
+    error: HardyError | None = None
+
+
+class MapStyleSource:
+    position = None
+
+    def __init__(
+        self,
+        name: str,
+        loader: DataLoader[Any],
+        layout: Layout,
+        data_rank: DataRank,
+        pad: bool,
+        context: RunContext,
+        samples: SampleLoader,
+    ) -> None:
+        self.layout = layout
+        self._name, self._loader, self._pad = name, loader, pad
+        self._context, self._samples = context, samples
+        self._own_rank, self._data_rank = data_rank.rank, DataRank() if layout.sharded else data_rank
+        self.advance = max(1, layout.per_step // data_rank.ranks) if layout.sharded else layout.per_step
+        self._by_sample = layout.unit is Unit.SAMPLES
+        self._is_unbatched = loader.batch_sampler is None
+        self._sampler = loader.sampler if self._by_sample or self._is_unbatched else loader.batch_sampler
+        self._lanes = count()
+        self._history = SamplerHistory(self._sampler)
+        size = order.length(self._sampler)
+        self._drops_last = self._by_sample and loader.drop_last
+        steps = size and (size + (0 if self._drops_last else self.advance - 1)) // self.advance
+        if layout.sharded:
+            every = context.peers.gather("steps", steps)
+            steps = None if None in every else (min if pad else max)(count or 0 for count in every)
+        self.steps_per_epoch = steps
+
+    def close(self) -> None:
+        self._samples.workers.stop()
+
+    def batches(self, epoch: int, cursor: int) -> Generator[Batch, None, None]:
+        key = self._key(epoch)
+        # Validation has no epochs: the same seeds every time, and its own skips each time.
+        pass_number = epoch if self._name == "train" else self._context.progress.step
+        plans, ahead = self._plan(epoch, cursor), deque[_Planned]()
+        under_way = 0
+        try:
+            while True:
+                while (not ahead or under_way <= self._samples.workers.prefetch) and (
+                    new := next(plans, None)
+                ):
+                    tasks = (Task(epoch, key, slot.positions, slot.indices) for slot in new.slots)
+                    new.pending_batches = [
+                        self._samples.submit(task, next(self._lanes), pass_number) for task in tasks
+                    ]
+                    ahead.append(new)
+                    under_way += len(new.slots) or 1
+                planned = ahead.popleft() if ahead else None
+                under_way -= (len(planned.slots) or 1) if planned else 0
+                if self.layout.sharded:
+                    planned = self._with_other_shards(planned)
+                if planned is None:
+                    return
+                indices = [index for slot in planned.slots for index in slot.indices]
+                load = partial(self._load, planned, epoch, key, pass_number)
+                can_be_cut = not self._pad and not self._is_unbatched
+                yield Batch(planned.samples, indices, load, can_be_cut, peek_next=partial(self._peek, ahead))
+        finally:
+            if not self._loader.persistent_workers:  # New ones see what the hooks did to the dataset.
+                self.close()
+
+    def _peek(self, ahead: deque[_Planned]) -> Any:
+        return (
+            self._samples.workers.peek(ahead[0].pending_batches[0])
+            if ahead and ahead[0].pending_batches
+            else None
+        )
+
+    def _key(self, epoch: int) -> int:
+        return seeds.derive(
+            self._context.settings.seed, self._name, epoch, self._own_rank * self.layout.sharded
+        )
+
+    def _with_other_shards(self, planned: _Planned | None) -> _Planned | None:
+        """Agree on whether the epoch continues. A rank out of data steps with none, unless shapes must be equal."""
+        self._context.activity.enter(Phase.REDUCE)
+        every = self._context.peers.gather("shard", planned and planned.samples)
+        if every.count(None) >= (1 if self._pad else len(every)):
+            return None
+        planned = planned or _Planned(0, [], [])
+        planned.samples = sum(samples or 0 for samples in every)
+        planned.slots = [s._replace(number=s.number * len(every) + self._own_rank) for s in planned.slots]
+        return planned
+
+    def _plan(self, epoch: int, cursor: int) -> Iterator[_Planned]:
+        position = reached = cursor
+        try:
+            self._context.activity.enter(Phase.START)  # A sampler may take long before its first index.
+            start = cursor if self._by_sample else 0
+            items = self._history.walk(lambda number: seeds.derive(self._key(number), "order"), epoch, start)
+            if not self._by_sample:
+                items = ([item] if self._is_unbatched else item for item in items)
+                position = sum(len(batch) for batch in islice(items, cursor))
+            while True:
+                taken: list[Any] = []
+                try:
+                    taken.extend(islice(items, self.advance))
+                finally:
+                    reached += len(taken)
+                if len(taken) < (self.advance if self._drops_last else 1):
+                    return
+                if self._by_sample:
+                    samples, size = len(taken), self._loader.batch_size or 1
+                    slots = split_samples(taken, position, size, self._data_rank, self._pad)
+                else:
+                    samples = sum(len(batch) for batch in taken)
+                    slots = split_batches(taken, position, self._data_rank, self._pad)
+                yield _Planned(samples, slots, [])
+                position += samples
+        except Exception as error:
+            where = f"The {self._name} sampler raised an error at position {reached} of epoch {epoch}."
+            yield _Planned(0, [], [], Failed(f"{where}\n{Failure.of(error).full_text}"))
+
+    def _load(self, planned: _Planned, epoch: int, key: int, pass_number: int, pieces: int) -> Loaded:
+        if planned.error:
+            raise planned.error
+        slots = (
+            planned.slots if pieces == 1 else [part for slot in planned.slots for part in cut(slot, pieces)]
+        )
+        pending_batches, planned.pending_batches = planned.pending_batches if pieces == 1 else [], []
+        loaded = Loaded([], [])
+        for number, slot in enumerate(slots):
+            task = Task(epoch, key, slot.positions, slot.indices)
+            pending = (
+                pending_batches[number]
+                if pending_batches
+                else self._samples.submit(task, next(self._lanes), pass_number)
+            )
+            data, kept, drops = self._samples.load(task, pending, pass_number)
+            loaded.drops.extend(drops)
+            if kept.positions:
+                size = count_samples(data) if self._is_unbatched else len(kept.positions)
+                size = 0 if slot.padding == len(slot.positions) else size - slot.padding
+                loaded.micro_batches.append(MicroBatch(data, size, slot.number, kept.indices))
+        return loaded

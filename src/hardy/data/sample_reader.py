@@ -1,0 +1,221 @@
+"""Turning indices into a batch, in a worker or in the main process. It only reports what went wrong."""
+
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol
+
+from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate, get_worker_info
+
+from hardy import seeds
+from hardy.data.collate_errors import find_unbatchable
+from hardy.data.sample_seeds import SampleSeeds, Seed
+from hardy.faults.classification import is_out_of_handles, may_be_outage, text_of
+from hardy.faults.failures import ErrorKind, Failure
+
+WHOLE_BATCH = -1
+IDLE = -2
+Mark = Callable[[int], None]
+"""Told the offset of each sample before it is loaded, so that a hang or a crash can be traced to it."""
+
+_epochs_set: dict[int, int] = {}
+"""By dataset. Training and validation may share one, and are in different epochs."""
+
+
+class Mode(Enum):
+    LOAD = auto()
+    FIND_UNBATCHABLE = auto()
+    PROBE = auto()
+    """Only see whether the samples load."""
+
+
+class Task(NamedTuple):
+    epoch: int
+    key: int
+    positions: Sequence[int]
+    indices: Sequence[Any]
+    mode: Mode = Mode.LOAD
+
+
+@dataclass(frozen=True)
+class SampleError:
+    offset: int
+    """The sample's place in its task, or `WHOLE_BATCH`, or `IDLE` if the worker had no task."""
+    failure: Failure
+    exception: BaseException | None = None
+
+    @staticmethod
+    def of(offset: int, exception: BaseException) -> "SampleError":
+        kind = ErrorKind.OUT_OF_HANDLES if is_out_of_handles(exception) else ErrorKind.EXCEPTION
+        return SampleError(offset, Failure.of(exception, kind), exception)
+
+    @property
+    def kind(self) -> ErrorKind:
+        return self.failure.kind
+
+    @property
+    def may_be_outage(self) -> bool:
+        return self.kind is ErrorKind.HANG or (self.exception is not None and may_be_outage(self.exception))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SampleError, (self.offset, self.failure, self.exception and _Portable(self.exception))
+
+
+class _Portable:
+    """Pickles as an exception of the same class, even one whose constructor cannot be called again."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        error, cause = self._error, self._error.__cause__ and _Portable(self._error.__cause__)
+        with suppress(Exception):
+            if str(pickle.loads(data := pickle.dumps(error))) == str(error):
+                return _revive, (data, None, str(error), cause)
+        for kind in type(error).__mro__:
+            with suppress(Exception):
+                if issubclass(pickle.loads(pickle.dumps(kind)), BaseException):
+                    break
+        return _revive, (None, kind, text_of(error), cause)
+
+
+def _revive(data: bytes | None, kind: Any, text: str, cause: BaseException | None) -> BaseException:
+    error: BaseException = pickle.loads(data) if data else kind.__new__(kind)
+    if not data:
+        error.args = (text,)
+    error.__cause__ = cause
+    return error
+
+
+class Reply(NamedTuple):
+    data: Any = None
+    errors: Sequence[SampleError] = ()
+
+
+class Reader(Protocol):
+    dataset: Any
+
+    def read(self, task: Any, mark: Mark) -> Reply: ...
+
+
+class NoSample(ValueError):
+    def __init__(self, *_: object) -> None:
+        super().__init__("the dataset returned None")
+
+
+def as_delivered(data: Any) -> Any:
+    """A batch as it would reach the main process: from a worker, that is through pickle."""
+    return data if get_worker_info() is None else pickle.loads(pickle.dumps(data))
+
+
+class SampleReader:
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.dataset: Any = loader.dataset
+        self._collate_fn = loader.collate_fn
+        self._is_batched = loader.batch_sampler is not None
+        self._loads_together = self._is_batched and _has_own_getitems(loader.dataset)
+        self._with_set_epoch = list(_parts_with_epochs(loader.dataset))
+        self._epoch: int | None = None
+        self._seeds: SampleSeeds | None = None
+        self._held: dict[tuple[int, int, str], Any] = {}
+
+    def read(self, task: Task, mark: Mark) -> Reply:
+        if is_new_epoch := task.epoch != self._epoch:
+            self._epoch, self._held = task.epoch, {}
+        for part in self._with_set_epoch:
+            if is_new_epoch or _epochs_set.get(id(part)) != task.epoch:
+                _epochs_set[id(part)] = task.epoch
+                part.set_epoch(task.epoch)
+        together = self._loads_together and task.mode is Mode.LOAD
+        samples, errors = self._load_together(task, mark) if together else self._load_each(task, mark)
+        if errors or task.mode is Mode.PROBE:
+            return Reply(errors=errors)
+        mark(WHOLE_BATCH)
+        if task.mode is Mode.FIND_UNBATCHABLE:
+            return Reply(errors=self._find_unbatchable(task, samples))
+        try:
+            return Reply(self._collate(task, samples))
+        except Exception as error:
+            return Reply(errors=[SampleError.of(WHOLE_BATCH, error)])
+
+    def _collate(self, task: Task, samples: Any) -> Any:
+        if self._collate_fn is not default_collate:
+            seeds.seed_all(seeds.derive(task.key, task.positions[0], "collate"))
+        return self._collate_fn(samples if self._is_batched else samples[0])
+
+    def _load_together(self, task: Task, mark: Mark) -> tuple[Any, list[SampleError]]:
+        mark(WHOLE_BATCH)
+        seeds.seed_all(seeds.at(task.key, task.positions[0]))
+        try:
+            samples = self.dataset.__getitems__(list(task.indices))
+        except Exception as error:
+            return None, [SampleError.of(WHOLE_BATCH, error)]
+        if isinstance(samples, list) and len(samples) == len(task.indices):
+            return samples, [
+                SampleError.of(i, NoSample()) for i, sample in enumerate(samples) if sample is None
+            ]
+        return samples, []
+
+    def _load_each(self, task: Task, mark: Mark) -> tuple[list[Any], list[SampleError]]:
+        self._seeds = self._seeds or SampleSeeds()
+        samples, errors = self._seeds.load(lambda seed: self._load_seeded(task, mark, seed))
+        if errors and task.mode is Mode.LOAD:
+            # Where any read may fail, a retry of the whole batch might never succeed.
+            good = (
+                item
+                for item in zip(task.positions, task.indices, samples, strict=True)
+                if item[2] is not None
+            )
+            self._held |= {(task.key, position, repr(index)): sample for position, index, sample in good}
+        return samples, errors
+
+    def _load_seeded(self, task: Task, mark: Mark, seed: Seed | None) -> tuple[list[Any], list[SampleError]]:
+        samples, errors, key, held = [], [], task.key, self._held
+        load = self._load_alone if self._loads_together else self.dataset.__getitem__
+        for offset, (position, index) in enumerate(zip(task.positions, task.indices, strict=True)):
+            mark(offset)
+            sample = held.pop((key, position, repr(index)), None) if held else None
+            if sample is None:
+                if seed is not None:
+                    seed(seeds.at(key, position))
+                try:
+                    if (sample := load(index)) is None:
+                        raise NoSample
+                except Exception as error:
+                    errors.append(SampleError.of(offset, error))
+            samples.append(sample)
+        return samples, errors
+
+    def _load_alone(self, index: Any) -> Any:
+        found = self.dataset.__getitems__([index])
+        return found[0] if isinstance(found, list) else found
+
+    def _find_unbatchable(self, task: Task, samples: list[Any]) -> list[SampleError]:
+        def others() -> list[Any]:
+            found = []
+            for number in range(3):
+                with suppress(Exception):
+                    found.append(self.dataset[seeds.at(task.key, number) % len(self.dataset)])
+            return found
+
+        odd = find_unbatchable(samples, lambda subset: as_delivered(self._collate(task, subset)), others)
+        return [SampleError(offset, failure) for offset, failure in odd.items()]
+
+
+def _parts_with_epochs(dataset: Any) -> Iterator[Any]:
+    if hasattr(dataset, "set_epoch"):
+        yield dataset
+    elif isinstance(dataset, Subset | ConcatDataset):
+        for part in [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets:
+            yield from _parts_with_epochs(part)
+
+
+def _has_own_getitems(dataset: Any) -> bool:
+    # A Subset always offers it, and then loops. Doing that loop here gives each sample its own seed.
+    while isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__:
+        if type(dataset).__getitem__ is not Subset.__getitem__:
+            return False
+        dataset = dataset.dataset
+    return callable(getattr(dataset, "__getitems__", None))

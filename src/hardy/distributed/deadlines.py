@@ -1,0 +1,63 @@
+"""The watchdog's rules: how long each phase may take, and when time does not count. These are pure functions."""
+
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+
+from hardy import compat
+from hardy.config.settings import FaultSettings
+from hardy.progress import Phase
+
+
+class Pace(IntEnum):
+    """How slow a rank's present work may be. A rank's clock stands still while any other is at a slower pace."""
+
+    WAITING = 0
+    STEPPING = 1
+    SLOW = 2
+    PREPARING = 3
+    """Loading, importing, compiling or in a debugger."""
+
+
+SLOW_PHASES = (Phase.START, Phase.VALIDATION, Phase.HOOK, Phase.SAVE)
+_COMPILER_AND_IMPORT_FILES = (*compat.COMPILER_FILES, "importlib._bootstrap>")
+_DEBUGGER_FILES = ("/bdb.py", "/pdb.py", "/pydevd.py")
+
+
+def pace_and_timeout(
+    phase: Phase, stack: Sequence[str], first_step_timeout: float | None, limits: FaultSettings
+) -> tuple[Pace, float]:
+    """Rate the training thread's work. `stack` has the file of each of its frames, if it has stalled."""
+    if any(file.endswith(_DEBUGGER_FILES) for file in stack):
+        return Pace.PREPARING, math.inf
+    if any(file.endswith(_COMPILER_AND_IMPORT_FILES) for file in stack):
+        return Pace.PREPARING, limits.stall_timeout
+    if phase is Phase.DATA:
+        return Pace.PREPARING, limits.sample_timeout
+    if phase is Phase.REDUCE:
+        return Pace.WAITING, limits.step_timeout
+    if phase in SLOW_PHASES:
+        return Pace.SLOW, limits.stall_timeout
+    if first_step_timeout is not None:
+        return Pace.SLOW, min(limits.stall_timeout, first_step_timeout)
+    return Pace.STEPPING, limits.step_timeout
+
+
+def may_be_waiting(own: Pace, slowest_other: Pace, has_unvoted_error: bool) -> bool:
+    """Whether this rank may only be waiting for a slower one, so that its time does not count.
+
+    A rank that has raised an error does not wait out the others' first step, since they may be blocked by it.
+    """
+    return slowest_other > (Pace.SLOW if has_unvoted_error else own)
+
+
+def is_slow_work(pace: Pace, timeout: float, limits: FaultSettings) -> bool:
+    """Whether the work may hold the GIL for longer than a step, and so silence the heartbeats."""
+    return pace is Pace.SLOW or timeout > max(limits.step_timeout, limits.sample_timeout)
+
+
+def allowed_silence(pace: Pace, timeout: float, limits: FaultSettings) -> float:
+    """How long the other ranks and the launcher should wait for this rank's next heartbeat."""
+    if is_slow_work(pace, timeout, limits):
+        return max(limits.step_timeout, min(timeout, limits.stall_timeout))
+    return limits.step_timeout

@@ -1,0 +1,82 @@
+"""The description of a failure that loading, steps, the run's events and `hardy replay` all share."""
+
+import re
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+from hardy.faults.classification import text_of
+from hardy.records import StrEnum
+
+
+class ErrorKind(StrEnum):
+    EXCEPTION = "exception"
+    OUT_OF_MEMORY = "out_of_memory"
+    NONFINITE_LOSS = "nonfinite_loss"
+    NONFINITE_GRADIENT = "nonfinite_gradient"
+    EMPTY_MEAN = "empty_mean"
+    """A micro-batch of weight 0 gave NaN, as a mean over no tokens does."""
+    UNBATCHABLE = "unbatchable"
+    """The sample cannot be collated with the others."""
+    OUT_OF_HANDLES = "out_of_handles"
+    """Out of shared memory or of file descriptors."""
+    WORKER_INIT = "worker_init"
+    HANG = "hang"
+    CRASH = "crash"
+    BROKEN_DEVICE = "broken_device"
+
+    @property
+    def is_nonfinite(self) -> bool:
+        return self in (ErrorKind.NONFINITE_LOSS, ErrorKind.NONFINITE_GRADIENT)
+
+    @property
+    def is_fatal(self) -> bool:
+        """Whether the process in which it happens is lost."""
+        return self in (ErrorKind.HANG, ErrorKind.CRASH, ErrorKind.BROKEN_DEVICE)
+
+
+class AlarmKind(StrEnum):
+    """Why the ranks can no longer act together."""
+
+    LOST = "lost"
+    """A rank or a node died, or cannot be reached."""
+    SILENT = "silent"
+    """A rank sends no heartbeats."""
+    HANG = "hang"
+    ERROR = "error"
+    """A rank raised an error that no step could undo."""
+    STUCK = "stuck"
+    """A rank raised an error, and the others wait for it in a collective of the user's."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error as text, which can be stored, sent, and kept without keeping its frames alive."""
+
+    kind: ErrorKind
+    summary: str
+    traceback: str = ""
+
+    @staticmethod
+    def of(error: BaseException, kind: ErrorKind = ErrorKind.EXCEPTION) -> "Failure":
+        trace = traceback.TracebackException.from_exception(error)
+        package = str(Path(__file__).parents[1])
+        # The traceback starts where the user's code does.
+        last_own = max((i for i, f in enumerate(trace.stack) if f.filename.startswith(package)), default=-1)
+        if last_own + 1 < len(trace.stack):
+            del trace.stack[: last_own + 1]
+        first_line = text_of(error).strip().partition("\n")[0][:300]
+        summary = f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+        return Failure(kind, summary, "".join(trace.format()).rstrip()[-20_000:])
+
+    @property
+    def cause(self) -> str:
+        """The summary with its numbers and paths masked, so that repeats can be grouped. Shapes are kept."""
+        return _VARYING.sub(lambda match: match.group(1) or "#", self.summary)
+
+    @property
+    def full_text(self) -> str:
+        return self.traceback or self.summary
+
+
+_VARYING = re.compile(r"(\[[\d, ]*\])|0x[0-9a-f]+|'[^' ]*/[^']*'|(?<![A-Za-z\d])\d+")

@@ -1,0 +1,136 @@
+"""Keeping a LightningModule's running totals in the run's state, so that they are undone and saved with it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from hardy.distributed.context import RunContext
+from hardy.errors import Failed
+from hardy.integrations.lightning.logs import Totals, forked_names, merged, values_of
+from hardy.integrations.lightning.metrics import MetricStates
+from hardy.integrations.lightning.trainer_proxy import LightningState, call_hook
+from hardy.rundir.events import notice
+from hardy.trainer import Trainer
+
+
+class LogState:
+    """Call `reload_if_replaced` before the module's code runs, and one of the `sync` methods on all ranks after."""
+
+    def __init__(
+        self, trainer: Trainer, lightning: LightningState, context: Callable[[], RunContext]
+    ) -> None:
+        self._trainer, self._lightning, self._context = trainer, lightning, context
+        self.metrics = MetricStates(lightning.module, trainer.rank, trainer.world_size)
+        self.stored: dict[str, Any] = {}
+        """`trainer.state["lightning"]`, as last seen."""
+        self.micro_batches: list[tuple[Any, Any, int]] = []
+        """The outputs, batch and index of each micro-batch of the step in flight."""
+        self._open_step: int | None = None
+        self._has_warned = trainer.world_size == 1
+
+    def begin(self) -> None:
+        self.metrics.find()
+        self._trainer.state["lightning"] = {"epoch_began": 0, "totals": {}, "metrics": {}, "awaited": []}
+
+    def reload_if_replaced(self, in_step: bool = False) -> None:
+        """Reload after an undo or a restore, which put a new dict in the state, or a step without an update."""
+        step = self._trainer.step if in_step else None
+        if self._trainer.state["lightning"] is not self.stored or self._open_step not in (None, step):
+            self.reload()
+        self._open_step, self._lightning.stage = step, "train"
+
+    def reload(self) -> None:
+        self.stored, self.micro_batches = self._trainer.state["lightning"], []
+        self._lightning.logs.clear()
+        self.metrics.find()
+        self.metrics.load(self.stored["metrics"], self._trainer.rank_state.get("torchmetrics", {}))
+
+    def send_to_host(self) -> None:
+        """Start the copies that `sync` will need, so that the step's own wait for the device covers them."""
+        self._lightning.logs.send_to_host()
+        self.metrics.send_to_host()
+
+    def sync(self) -> list[dict[str, Any]]:
+        """Merge the ranks' metrics into the state, and return what each rank has logged."""
+        sent, own = self.metrics.split()
+        mine = {
+            **self._lightning.logs.take(),
+            "sent": sent,
+            "own": list(own),
+            "batches": len(self.micro_batches),
+        }
+        by_rank: list[dict[str, Any]] = self._context().peers.gather("logged", mine)
+        self.stored["metrics"] = self.metrics.pool([part["sent"] for part in by_rank])
+        self._trainer.rank_state.pop("torchmetrics", None)
+        if unpooled := [path for part in by_rank for path in part["own"]]:
+            self._trainer.rank_state["torchmetrics"] = own
+            self._warn_of(unpooled[0])
+        self._open_step, self.micro_batches, self._lightning.logs.batch = None, [], None
+        return by_rank
+
+    def _warn_of(self, path: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            message = (
+                f"The state of the metric '{path}' stays with each rank, so there is no rescue checkpoint."
+            )
+            self._context().recorder.record(notice(f"{message} A crash goes back to the last checkpoint."))
+
+    def sync_step(self) -> list[int]:
+        """Sync after a step, and return how many micro-batches each rank had."""
+        by_rank = self.sync()
+        totals = merged(part["step"] for part in by_rank)
+        self._record(values_of(totals, {}), totals, "step")
+        self.stored["totals"] = merged([self.stored["totals"], *(part["epoch"] for part in by_rank)])
+        return [part["batches"] for part in by_rank]
+
+    def sync_hooks(self) -> None:
+        self.metrics.find()
+        totals = merged(part["epoch"] for part in self.sync())
+        self._record(values_of(totals, self.metrics.by_path), totals, "epoch")
+
+    def close_epoch(self, totals: Totals, hook: str) -> tuple[Totals, dict[str, float]]:
+        """Call the hook, which can read the epoch's values and add to them. Then reset the Metrics that were logged."""
+        lightning = self._lightning
+        values = values_of(totals, self.metrics.by_path)
+        lightning.metrics = values | forked_names(values, totals, "epoch")
+        call_hook(lightning.module, hook)
+        self.metrics.find()
+        added = merged(self._context().peers.gather(hook, lightning.logs.take()["epoch"]))
+        totals, values = totals | added, values | values_of(added, self.metrics.by_path)
+        lightning.metrics = values | forked_names(values, totals, "epoch")
+        for path in {term["metric"] for term in totals.values() if "metric" in term}:
+            self.metrics.by_path[path].reset()
+        return totals, values
+
+    def close_training_epoch(self) -> None:
+        self.reload_if_replaced()
+        totals, values = self.close_epoch(self.stored["totals"], "on_train_epoch_end")
+        self._record(values, totals, "epoch")
+        self.stored["totals"], self._lightning.metrics = {}, {}
+        self.sync()
+
+    def _record(self, values: dict[str, float], totals: Totals, suffix: str) -> None:
+        named = forked_names(values, totals, suffix)
+        self._latest().update(values | named)
+        for name, value in named.items():
+            self._trainer.log(name, value)
+
+    def await_monitors(self) -> None:
+        """Put NaN in place of monitored metrics, which hardy looks for before the epoch's last hook can log them."""
+        names = [config["monitor"] for config in self._lightning.schedulers if config["monitor"]]
+        self.stored["awaited"] = [name for name in names if name not in self._latest()]
+        self._latest().update(dict.fromkeys(self.stored["awaited"], math.nan))
+
+    def require_monitors(self) -> None:
+        latest = self._latest()
+        for config in self._lightning.schedulers:
+            if (name := config["monitor"]) in self.stored["awaited"] and math.isnan(latest.get(name, 0.0)):
+                del latest[name]
+                if config["strict"]:
+                    raise Failed(
+                        f"'{name}' is monitored, but has no value. The metrics are: {', '.join(latest)}."
+                    )
+
+    def _latest(self) -> dict[str, float]:
+        return self._trainer._hardy_view().progress.metrics

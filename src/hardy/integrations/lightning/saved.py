@@ -1,0 +1,60 @@
+"""What a LightningModule adds to a run's config and to its checkpoints."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from hardy.credentials import is_credential
+from hardy.text import redact
+
+
+def hyperparameters(owners: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """Plain `hparams` as config keys. Those that came from the config are there already."""
+    given = [(key.rpartition(".")[2], value) for key, value in config.items()]
+    return {
+        key: value
+        for prefix, owner in owners.items()
+        for key, value in _leaves(prefix, getattr(owner, "hparams", {}))
+        if not is_credential(key, value) and (key.rpartition(".")[2], value) not in given
+    }
+
+
+def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _leaves(f"{key}.{name}", item)
+    elif isinstance(value, str):
+        yield key, redact(value)
+    elif _is_number(value):
+        yield key, value
+    elif isinstance(value, Sequence) and all(map(_is_number, value)):
+        yield key, list(value)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (bool, int, float) and value == value  # A NaN would never match on resume.
+
+
+class CheckpointHooks(nn.Module):
+    """Keeps what `on_save_checkpoint` adds. As a module it is asked at saves only, not before every step."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self._held = [module]  # In a list, or its weights would be saved here too.
+
+    def _checkpoint(self) -> dict[str, Any]:
+        module = self._held[0]
+        return {
+            "epoch": module.current_epoch,
+            "global_step": module.global_step,
+            "state_dict": module.state_dict(),
+        }
+
+    def get_extra_state(self) -> dict[str, Any]:
+        checkpoint = self._checkpoint()
+        self._held[0].on_save_checkpoint(checkpoint)
+        return {key: value for key, value in checkpoint.items() if key != "state_dict"}
+
+    def set_extra_state(self, state: Any) -> None:
+        self._held[0].on_load_checkpoint(self._checkpoint() | state)

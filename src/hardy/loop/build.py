@@ -1,0 +1,211 @@
+"""Calling the user's `configure_*` methods, and building from them what training, validating and replay all need."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from hardy import seeds
+from hardy.config.settings import Settings
+from hardy.data.batch import BatchSource, Layout
+from hardy.data.sources import BatchSources
+from hardy.distributed.context import RunContext
+from hardy.distributed.placement import DataRank
+from hardy.errors import UsageError
+from hardy.faults.skip_log import SkipLog
+from hardy.loop.epoch_hooks import EpochHooks
+from hardy.loop.evaluation import Evaluator
+from hardy.loop.spec import TrainerSpec
+from hardy.loop.spec_checks import check_returns, check_signatures, stray_hooks
+from hardy.loop.unsaved_warnings import UnsavedWarnings
+from hardy.parallel.strategy import Strategy
+from hardy.progress import Phase
+from hardy.rundir.events import notice
+from hardy.state.attributes import PLAIN_DICTS, Attributes
+from hardy.state.lock import StateLock
+from hardy.state.registry import StateRegistry
+from hardy.step.optimization import Optimization, Update, read_optimization
+from hardy.step.precision import Precision
+from hardy.step.schedulers import Schedulers
+from hardy.step.transaction import Transaction
+from hardy.step.view import TrainerView
+from hardy.step.vote import Vote
+from hardy.text import abbreviate
+
+
+@dataclass(frozen=True)
+class Built:
+    """What `build` returns. Only the code that assembles a run sees this, and passes each part on by name."""
+
+    precision: Precision
+    state: StateRegistry
+    train_loader: Any
+    train_source: BatchSource | None
+    val_sources: dict[str, BatchSource]
+    updates: list[Update]
+    schedulers: Schedulers
+    unsaved: UnsavedWarnings
+    hooks: EpochHooks
+
+
+def build(
+    spec: TrainerSpec,
+    context: RunContext,
+    lock: StateLock,
+    sources: BatchSources,
+    *,
+    saved_layout: Layout | None = None,
+    is_new_run: bool = False,
+    keep_model: bool = False,
+) -> Built:
+    """Build the model, the data and the optimizers. With `keep_model`, only what validating the model needs."""
+    settings = context.settings
+    check_signatures(spec)
+    for warning in stray_hooks(spec.trainer_class):
+        context.recorder.record(notice(warning))
+    precision = Precision(settings.precision, context.device, spec.fabric)
+    attributes = Attributes(spec.namespace, settings.checkpoint.exclude)
+
+    def call(method: Callable[[], Any], seed_label: str) -> Any:
+        context.activity.enter(Phase.START)
+        seeds.seed_all(seeds.derive(settings.seed, seed_label), context.device)
+        return method()
+
+    if not keep_model:
+        _adopt_model(call(spec.configure_model, "configure_model"), attributes, precision, settings.compile)
+    loader = source = None
+    if spec.train_dataloader is not None and not keep_model:
+        loader = call(spec.train_dataloader, "train_dataloader")
+        source = sources.open_training(
+            loader, saved_layout, is_new_run=is_new_run, pad=_pads(attributes, settings)
+        )
+        _show_length(spec.view, source.steps_per_epoch, settings)
+    val_sources = sources.open_validation(call(spec.val_dataloader, "val_dataloader"))
+    optimization = Optimization()
+    if source is not None:
+        given = call(spec.configure_optimizers, "configure_optimizers")
+        optimization = read_optimization(given, spec.training_step, validates=bool(val_sources))
+        check_returns([update.step for update in optimization.updates])
+        spec.view.optimizers = optimization.optimizers
+        managed = [*optimization.optimizers, *(config.scheduler for config in optimization.scheduled)]
+        attributes = Attributes(spec.namespace, settings.checkpoint.exclude, managed)
+        place_modules(attributes, precision)
+    _check_attributes(attributes, settings.checkpoint.exclude)
+    schedulers = Schedulers(optimization.scheduled)
+    state = StateRegistry(
+        context,
+        attributes,
+        lock,
+        optimizers=optimization.optimizers,
+        schedulers=schedulers,
+        scaler=precision,
+        stream=source,
+        is_data_sharded=source is not None and source.layout.sharded,
+    )
+    unsaved = UnsavedWarnings(
+        spec.trainer_class, attributes, getattr(loader, "dataset", None), context.recorder
+    )
+    hooks = EpochHooks(
+        context,
+        spec.callbacks,
+        state=state,
+        log=spec.view.log,
+        unsaved=unsaved,
+        schedulers=schedulers,
+        schedules_first=spec.schedules_before_epoch_end and not schedulers.monitors,
+    )
+    return Built(
+        precision, state, loader, source, val_sources, optimization.updates, schedulers, unsaved, hooks
+    )
+
+
+def make_evaluator(
+    spec: TrainerSpec, context: RunContext, built: Built, data_rank: DataRank, skip_log: SkipLog
+) -> Evaluator:
+    return Evaluator(
+        context,
+        built.val_sources,
+        spec.validation_step,
+        state=built.state,
+        precision=built.precision,
+        data_rank=data_rank,
+        view=spec.view,
+        classify=spec.classify_error,
+        skip_log=skip_log,
+    )
+
+
+def make_transactions(
+    spec: TrainerSpec, context: RunContext, built: Built, strategy: Strategy, vote: Vote
+) -> list[Transaction]:
+    """One for each update that a batch gets."""
+    return [
+        Transaction(
+            context,
+            update,
+            part,
+            state=built.state,
+            strategy=strategy,
+            precision=built.precision,
+            vote=vote,
+            callbacks=spec.callbacks,
+            view=spec.view,
+            classify=spec.classify_error,
+        )
+        for part, update in enumerate(built.updates)
+    ]
+
+
+def _show_length(view: TrainerView, steps_per_epoch: int | None, settings: Settings) -> None:
+    by_epochs = settings.max_epochs and steps_per_epoch and settings.max_epochs * steps_per_epoch
+    view.has_data, view.steps_per_epoch = True, steps_per_epoch
+    view.total_steps = min(filter(None, (by_epochs, settings.max_steps)), default=None)
+
+
+def _pads(attributes: Attributes, settings: Settings) -> bool:
+    if (setting := settings.faults.replace_dropped) != "auto":
+        return bool(setting)
+    return any(isinstance(module, nn.SyncBatchNorm) for _, module in attributes.submodules())
+
+
+def _adopt_model(model: Any, attributes: Attributes, precision: Precision, compiles: bool) -> None:
+    model = attributes.namespace.get("model") if model is None else model
+    if isinstance(model, Mapping) and all(isinstance(part, nn.Module) for part in model.values()):
+        model = nn.ModuleDict(model)
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"configure_model() must return a torch.nn.Module, not {type(model).__name__}.")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise UsageError("configure_model() must return the plain module. hardy wraps it in DDP itself.")
+    if lazy := [name for name, parameter in model.named_parameters() if nn.parameter.is_lazy(parameter)]:
+        raise UsageError(
+            f"{abbreviate(lazy, 3)} has no shape yet. Call the model once on an example in configure_model()."
+        )
+    attributes.namespace["model"] = model
+    # First, since transformers picks its kernels by device when the mode changes.
+    place_modules(attributes, precision)
+    if not any(module.training for module in model.modules()):
+        model.train()  # As `from_pretrained` leaves it. A mix of modes is taken to be on purpose.
+    if compiles:  # In place, so that the module stays the plain one.
+        for part in model.children() if type(model).forward is nn.Module.forward else [model]:
+            part.compile()
+
+
+def place_modules(attributes: Attributes, precision: Precision) -> None:
+    for module in attributes.modules().values():
+        precision.place(module)
+
+
+def _check_attributes(attributes: Attributes, exclude: tuple[str, ...]) -> None:
+    for name in PLAIN_DICTS:
+        if not isinstance(attributes.namespace[name], dict):
+            raise UsageError(
+                f"self.{name} must stay a dict, not become a {type(attributes.namespace[name]).__name__}."
+            )
+    known = {*attributes.stateful(), *attributes.parameters(), *(name for name, _ in attributes.submodules())}
+    known |= Attributes(attributes.namespace).buffers().keys()
+    for name in exclude:
+        if name.partition(".")[0] in attributes.namespace and name not in known:
+            raise UsageError(
+                f"trainer.checkpoint.exclude names '{name}', but the trainer has: {abbreviate(sorted(known))}."
+            )

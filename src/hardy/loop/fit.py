@@ -1,0 +1,276 @@
+"""`Trainer.fit`: take the run over, build and restore it, assemble the loop, and run that."""
+
+from functools import partial
+
+from hardy.callbacks import Hook
+from hardy.checkpoint.catalog import Catalog, locate
+from hardy.checkpoint.saver import Saver
+from hardy.checkpoint.schedule import SaveSchedule
+from hardy.cluster import node_name
+from hardy.data.sources import BatchSources
+from hardy.distributed.context import RunContext
+from hardy.errors import Failed, StopTraining, UsageError
+from hardy.faults.restarts import most_attempts_without_progress, without_progress
+from hardy.faults.skip_log import SkipLog
+from hardy.loop.build import Built, build, make_evaluator, make_transactions, place_modules
+from hardy.loop.checkpoints import Checkpoints
+from hardy.loop.limits import is_complete
+from hardy.loop.owned_run import OwnedRun
+from hardy.loop.rescue import Rescuer
+from hardy.loop.restore import Restorer
+from hardy.loop.result import Result
+from hardy.loop.resume_plan import ResumePlan
+from hardy.loop.rollback import Rollback
+from hardy.loop.session import Session
+from hardy.loop.spec import MakeSpec, TrainerSpec
+from hardy.loop.step_monitor import StepMonitor
+from hardy.loop.training import TrainingLoop
+from hardy.loop.validation import Validation
+from hardy.parallel.strategy import Strategy
+from hardy.progress import Progress
+from hardy.records import to_json
+from hardy.repeater import Repeater
+from hardy.reporting.console import say
+from hardy.reporting.loggers.manager import Loggers, are_loggers_behind
+from hardy.rundir.events import Event, EventKind, notice
+from hardy.rundir.status import beat_seconds
+from hardy.rundir.storage import Folder
+from hardy.step.metrics import StepMetrics
+from hardy.step.skips import StepSkips
+from hardy.step.stepper import Stepper
+from hardy.step.vote import Vote
+from hardy.text import abbreviate
+
+
+def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
+    run = session.acquire_run()
+    context, plan, progress = run.context, run.plan, run.context.progress
+    _refuse_crash_loop(context, plan)
+    spec = make_spec(context, strategy, None if plan.is_new_run else plan.layout)
+    own_drops = (drop for drop in plan.dropped_samples if drop.shard in (None, strategy.data_rank.rank))
+    skip_log = SkipLog(own_drops, plan.skipped_steps)
+    sources = BatchSources(context, strategy.data_rank, spec.classify_error, skip_log)
+    session.cleanup.callback(sources.close)
+    built = build(spec, context, session.lock, sources, saved_layout=plan.layout, is_new_run=plan.is_new_run)
+    if context.settings.checkpoint.monitor and not built.val_sources:
+        raise StopTraining(
+            UsageError("trainer.checkpoint.monitor needs a validation: define val_dataloader().")
+        )
+    restorer = Restorer(context, built.state, built.train_source, session.config.flat)
+    loaded = _restore(restorer, run)
+    if loaded is None:
+        strategy.sync_initial_state(built.state.attributes)
+    saver = _open_saver(spec, built, run, session)
+    hosts = context.peers.gather("hosts", node_name())
+    monitor = StepMonitor(context, plan, run.in_flight, skip_log, hosts)
+    loop = _assemble_loop(
+        spec,
+        built,
+        run,
+        session,
+        strategy,
+        saver=saver,
+        monitor=monitor,
+        restorer=restorer,
+        skip_log=skip_log,
+    )
+    every_source = {"train": loop.source, **built.val_sources}
+    run.record_start(
+        loaded,
+        spec.view.total_steps,
+        hosts,
+        [name for name, own in every_source.items() if own.layout.sharded],
+    )
+    if loaded and not plan.is_new_run:
+        saver.note_restored()
+        if context.peers.rank == 0:
+            saver.prune()
+    spec.callbacks.call(Hook.SETUP, context, built.state, saver, built.train_loader)
+    if progress.ended and is_complete(progress, context.settings) and not plan.is_new_run:
+        if context.peers.rank == 0 and are_loggers_behind(run.folder):
+            _open_loggers(spec, run, session)
+        _say(
+            context,
+            f"{run.folder} had already finished, at step {progress.step}. Its final state is restored.",
+        )
+    else:
+        _start(spec, built, run, session)
+        session.start_training(
+            Rescuer(
+                context, run.ownership, state=built.state, saver=saver, monitor=monitor, metrics=loop.metrics
+            )
+        )
+        run.heartbeat.show_progress()
+        loop.run()
+        _say(context, f"Finished at step {progress.step}.{_describe_skips(progress, run.folder)}")
+    best = progress.best_step, progress.best_value
+    return Result(
+        progress.step, progress.epoch, dict(progress.metrics), str(run.folder), *best, progress.inexact_from
+    )
+
+
+def _refuse_crash_loop(context: RunContext, plan: ResumePlan) -> None:
+    stalled = without_progress(plan.attempts, plan.updates)
+    if len(stalled) < most_attempts_without_progress(context.settings.faults.retries):
+        return
+    if steps := [attempt.died_in_step for attempt in stalled if attempt.died_in_step is not None]:
+        event = Event(EventKind.SKIPS_WITHDRAWN, "Skipping steps did not help.", rank=0, step=min(steps))
+        context.recorder.record(event, quiet=True)
+    problem = (
+        f"{len(stalled)} attempts in a row have made no progress. The first ended with:\n{stalled[0].reason}"
+    )
+    raise StopTraining(Failed(problem))
+
+
+def _restore(restorer: Restorer, run: OwnedRun) -> str | None:
+    """Load the run's state or its initial weights. Returns the checkpoint that was loaded, if any."""
+    plan, settings = run.plan, run.context.settings
+    if plan.is_new_run and settings.resume_from:
+        root = run.context.peers.run_on_all("locate", lambda: locate(str(settings.resume_from))[0].parent)
+        return str(root / restorer.from_first_good(root, plan.checkpoints, is_own=False))
+    if plan.checkpoints:
+        return restorer.from_first_good(Catalog(run.folder).root, plan.checkpoints, is_own=True)
+    if settings.init_from:
+        restorer.from_weights(settings.init_from)
+    return None
+
+
+def _open_saver(spec: TrainerSpec, built: Built, run: OwnedRun, session: Session) -> Saver:
+    assert built.train_source is not None
+    uptime = sum(attempt.seconds for attempt in run.plan.attempts)
+    crashes = sum(attempt.crashed for attempt in run.plan.attempts)
+    saver = Saver(
+        run.context,
+        built.state,
+        run.ownership,
+        SaveSchedule(run.context.settings.checkpoint, uptime, crashes),
+        about={"config": session.config.flat, "layout": to_json(built.train_source.layout)},
+        writer_peers=session.channel.writer_peers,
+        local_ranks=session.place.local_size,
+        before_commit=partial(spec.callbacks.call, Hook.BEFORE_COMMIT),
+        after_commit=run.note_checkpoint,
+    )
+    session.cleanup.callback(saver.close)
+    return saver
+
+
+def _assemble_loop(
+    spec: TrainerSpec,
+    built: Built,
+    run: OwnedRun,
+    session: Session,
+    strategy: Strategy,
+    *,
+    saver: Saver,
+    monitor: StepMonitor,
+    restorer: Restorer,
+    skip_log: SkipLog,
+) -> TrainingLoop:
+    context, state, source = run.context, built.state, built.train_source
+    assert source is not None
+    vote, metrics = Vote(context, saver.needs_attention), StepMetrics(context.progress, context.recorder)
+    transactions = make_transactions(spec, context, built, strategy, vote)
+    for transaction in transactions:
+        session.cleanup.callback(transaction.close)
+    skips = StepSkips(context, state, skip_log, parts=len(transactions))
+    rollback = Rollback(
+        context,
+        Catalog(run.folder),
+        state=state,
+        saver=saver,
+        restorer=restorer,
+        skip_log=skip_log,
+        earlier_rollbacks=run.plan.rollbacks,
+    )
+    stepper = Stepper(
+        context,
+        transactions,
+        source,
+        state=state,
+        schedulers=built.schedulers,
+        skips=skips,
+        metrics=metrics,
+        vote=vote,
+        callbacks=spec.callbacks,
+        check_weights=rollback.check_weights,
+    )
+    checkpoints = Checkpoints(
+        context,
+        saver,
+        monitor=monitor,
+        skips=skips,
+        metrics=metrics,
+        rollback=rollback,
+        unsaved=built.unsaved,
+    )
+    evaluator = make_evaluator(spec, context, built, strategy.data_rank, skip_log)
+    validation = Validation(
+        context,
+        evaluator,
+        state=state,
+        hooks=built.hooks,
+        schedulers=built.schedulers,
+        checkpoints=checkpoints,
+    )
+    return TrainingLoop(
+        context,
+        source,
+        stepper,
+        monitor,
+        skips,
+        metrics,
+        built.hooks,
+        validation,
+        checkpoints,
+        rollback,
+        vote,
+    )
+
+
+def _start(spec: TrainerSpec, built: Built, run: OwnedRun, session: Session) -> None:
+    """Open the loggers, call `on_fit_start`, and check that the state is complete and can be saved."""
+    context, progress, state = run.context, run.context.progress, built.state
+    if run.plan.is_new_run and is_complete(progress, context.settings):
+        warning = (
+            f"WARNING: nothing is left to train: resume_from is at step {progress.step}, in epoch "
+            f"{progress.epoch}. max_steps and max_epochs count from the start of that run."
+        )
+        context.recorder.record(notice(warning))
+    progress.ended = False
+    if context.peers.rank == 0:
+        _open_loggers(spec, run, session)
+    built.hooks.call_and_record(Hook.FIT_START)
+    place_modules(state.attributes, built.precision)
+    if missing := state.load_pending():
+        raise UsageError(
+            f"The checkpoint holds self.{abbreviate(missing)}, which the trainer does not have at start-up. "
+            "Create it in configure_model(), or drop it with trainer.checkpoint.exclude."
+        )
+    state.refresh()
+    context.peers.run_on_all("savable", state.capture)
+    if context.peers.size > 1 and any(context.peers.gather("own part", state.has_own_part())):
+        message = (
+            "Each rank has state of its own, so there is no rescue checkpoint. "
+            "After a crash, the run resumes from the last regular one."
+        )
+        context.recorder.record(notice(message))
+
+
+def _open_loggers(spec: TrainerSpec, run: OwnedRun, session: Session) -> None:
+    context = run.context
+    loggers = Loggers(
+        spec.configure_loggers, run.folder, session.config.flat, context.progress.step, context.recorder
+    )
+    session.cleanup.callback(lambda: loggers.close(session.final_state))
+    session.cleanup.callback(Repeater("hardy-loggers", beat_seconds(run.folder), loggers.flush).close)
+
+
+def _say(context: RunContext, message: str) -> None:
+    if context.peers.rank == 0:
+        say(message)
+
+
+def _describe_skips(progress: Progress, run_dir: Folder) -> str:
+    samples, steps = progress.skipped_samples, progress.skipped_steps
+    text = f" {samples} sample(s) were dropped and {steps} step(s) skipped; see: hardy events {run_dir}"
+    return text if samples or steps else ""

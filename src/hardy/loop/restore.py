@@ -1,0 +1,160 @@
+"""Loading the newest checkpoint that every rank can read, and adapting the run to what has changed since."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from hardy.checkpoint.catalog import Catalog, Name
+from hardy.checkpoint.manifest import Manifest
+from hardy.checkpoint.reader import Checkpoint
+from hardy.checkpoint.storage_errors import explain_storage_error, retry_io
+from hardy.checkpoint.weights import load_matching, read_weights
+from hardy.config.changes import ONLY_AT_THE_START, STARTING_POINTS, check_changes
+from hardy.data.batch import BatchSource, Layout
+from hardy.distributed.context import RunContext
+from hardy.errors import DamagedCheckpoint, StopTraining, UsageError
+from hardy.loop.resume_plan import all_damaged, saved_layout
+from hardy.progress import Phase
+from hardy.rundir.events import Event, EventKind, notice
+from hardy.rundir.storage import Folder
+from hardy.state.registry import LoadedState, StateRegistry
+from hardy.text import abbreviate
+
+
+class Restorer:
+    def __init__(
+        self, context: RunContext, state: StateRegistry, source: BatchSource | None, config: Mapping[str, Any]
+    ) -> None:
+        """`source` is None if the state is loaded only to validate. `config` is the flat one."""
+        self._context, self._settings = context, context.settings
+        self._peers, self._progress = context.peers, context.progress
+        self._state, self._source, self._config = state, source, config
+
+    def from_weights(self, location: str) -> None:
+        def load() -> str:
+            try:
+                weights = retry_io(
+                    lambda: read_weights(location), self._settings.faults.outage_timeout, f"read {location}"
+                )
+            except OSError as error:
+                raise explain_storage_error(error, f"trainer.init_from={location} cannot be read") from None
+            return load_matching(self._state.attributes.namespace["model"], weights, location)
+
+        self._notice(self._peers.run_on_all("init_from", load))
+
+    def from_first_good(self, root: Folder, names: Sequence[str], *, is_own: bool) -> str:
+        """Load the first of these that is intact, and return its name. `is_own` says that it is this run's."""
+        damage = {}
+        self._context.activity.enter(Phase.START)
+        with self._state.lock:
+            for name in names:
+                read = self._peers.run_on_all("read", partial(self._read, root / name, is_own))
+                why = self._peers.reduce(
+                    "damage", read if isinstance(read, str) else None, lambda a, b: a or b
+                )
+                if why is None and not isinstance(read, str):
+                    self._apply(*read, is_own)
+                    break
+                damage[name] = str(why)
+            else:
+                raise StopTraining(all_damaged(root, damage, is_own=is_own))
+        for bad, why in damage.items():
+            message = f"{bad} is damaged: {why}. Using {name} instead."
+            event = Event(EventKind.CHECKPOINT_DAMAGED, message, rank=0, cause=why, details={"name": bad})
+            self._context.recorder.record(event)
+            if is_own and self._peers.rank == 0 and (parsed := Name.parse(bad)):
+                with suppress(OSError):
+                    Catalog(root.parent, root).set_aside(parsed, why)
+        return name
+
+    def _read(self, folder: Folder, is_own: bool) -> tuple[Manifest, LoadedState] | str:
+        """The state, or what is wrong with it."""
+
+        def read() -> tuple[Manifest, LoadedState]:
+            checkpoint = Checkpoint(folder)
+            if is_own and self._peers.rank == 0:
+                self._check_dataset_size(saved_layout(checkpoint.manifest))
+            return checkpoint.manifest, self._state.read(checkpoint)
+
+        for _ in range(2):  # A bit may also flip on the way here.
+            try:
+                return retry_io(read, self._settings.faults.outage_timeout, f"read {folder}")
+            except DamagedCheckpoint as error:
+                why = str(error)
+            except OSError as error:
+                raise explain_storage_error(error, f"{folder} cannot be read") from None
+        return why
+
+    def _check_dataset_size(self, old: Layout | None) -> None:
+        if old is None or self._source is None:
+            return
+        new = self._source.layout
+        is_allowed = "dataset_size" in self._settings.allow_changes or _is_resharded(old, new)
+        if old.dataset_size != new.dataset_size and not is_allowed:
+            raise UsageError(
+                f"The training dataset has {new.dataset_size} samples, and had {old.dataset_size} when "
+                "this run was saved. Use another trainer.run_dir, or add dataset_size to trainer.allow_changes."
+            )
+
+    def _apply(self, manifest: Manifest, loaded: LoadedState, is_own: bool) -> None:
+        before = manifest.about.get("config", {})
+        allow_all = replace(self._settings, allow_changes=tuple(before.keys() | self._config.keys()))
+        changes = check_changes(before, self._config, allow_all)
+        ignored = [key for key in STARTING_POINTS if changes.pop(key, None) and is_own]
+        for remark in self._state.apply(loaded, config_changed=bool(changes)):
+            self._notice(remark)
+        for key in ignored:
+            self._notice(f"WARNING: {key} has changed, and is ignored. {ONLY_AT_THE_START}")
+        self._adapt_best(changes, is_own)
+        if self._source is None:
+            return
+        if changes:
+            listed = abbreviate([f"{key} from {old} to {new}" for key, (old, new) in changes.items()])
+            message = f"From step {self._progress.step} on, these change: {listed}."
+            self._context.recorder.record(Event(EventKind.CONFIG_CHANGED, message, rank=0))
+        if (
+            len(manifest.ranks) not in (0, self._peers.size)
+            and self._state.attributes.namespace["rank_state"]
+        ):
+            self._notice(
+                f"self.rank_state was saved by {len(manifest.ranks)} ranks. Any further ranks start without it."
+            )
+        if old_layout := saved_layout(manifest):
+            self._adapt_data_position(old_layout, self._source)
+
+    def _adapt_best(self, changes: Mapping[str, object], is_own: bool) -> None:
+        progress = self._progress
+        if not is_own and progress.stale_validations >= (self._settings.early_stopping.patience or math.inf):
+            progress.stale_validations = 0  # The other run stopped early. This one gets its own chance.
+        if changes.keys() & {"trainer.checkpoint.monitor", "trainer.checkpoint.mode"}:
+            progress.forget_best()
+        elif not is_own and self._source is not None and progress.best_step not in (None, progress.step):
+            self._notice(
+                f"The best checkpoint so far, of step {progress.best_step}, stays with the other run. This run "
+                "will have one of its own once it does better."
+            )
+
+    def _adapt_data_position(self, old: Layout, source: BatchSource) -> None:
+        progress, new = self._progress, source.layout
+        differences = [old.dataset_size != new.dataset_size, old.split not in (None, new.split)]
+        is_resized, has_other_samples = self._peers.broadcast("resized", differences)
+        if has_other_samples and not is_resized and not _is_resharded(old, new):
+            progress.mark_inexact(progress.step)
+            self._notice(
+                "WARNING: the training Subset holds other samples than when it was saved, so validation samples "
+                "may have been trained on. Make the split inside train_dataloader(), with a seeded generator."
+            )
+        if progress.cursor and (_is_resharded(old, new) or is_resized or old.unit is not new.unit):
+            progress.cursor, source.position = 0, None
+            progress.mark_inexact(progress.step)
+            self._notice(f"The data is divided differently now, so epoch {progress.epoch} starts over.")
+
+    def _notice(self, message: str) -> None:
+        self._context.recorder.record(notice(message))
+
+
+def _is_resharded(old: Layout, new: Layout) -> bool:
+    return (old.sharded or new.sharded) and old.world_size != new.world_size

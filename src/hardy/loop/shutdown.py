@@ -1,0 +1,173 @@
+"""How an attempt ends: in order, or after an alarm, when the ranks can no longer act together."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+from hardy.distributed.alarm import Alarm, all_stacks
+from hardy.distributed.context import RunContext
+from hardy.distributed.signals import DUMP_SIGNAL
+from hardy.errors import Crashed, HardyError, Interrupted, Stopped
+from hardy.faults.failures import AlarmKind
+from hardy.launch.client import LauncherClient
+from hardy.launch.exits import report_to_launcher
+from hardy.launch.schedulers.job_files import note_faulty_node
+from hardy.loop.owned_run import OwnedRun
+from hardy.loop.rescue import Rescuer
+from hardy.reporting.console import say
+from hardy.rundir.events import Event, EventKind
+from hardy.rundir.ownership import Replaced
+from hardy.rundir.process_id import ProcessId, is_alive
+from hardy.rundir.storage import Folder
+from hardy.state.lock import StateLock
+
+STALL_SECONDS = 30.0
+"""How long the work after an alarm may go without progress."""
+_CULPRITS_DELAY = 0.25
+_WITH_STACKS = (AlarmKind.HANG, AlarmKind.SILENT, AlarmKind.STUCK)
+
+
+class Shutdown:
+    """Ends an attempt. `run` and `rescuer` are None if the attempt did not get that far."""
+
+    def __init__(
+        self,
+        context: RunContext,
+        run_dir: Folder,
+        *,
+        launcher: LauncherClient,
+        lock: StateLock,
+        run: OwnedRun | None,
+        rescuer: Rescuer | None,
+    ) -> None:
+        self._context, self._rank, self._limits = context, context.peers.rank, context.settings.faults
+        self._run_dir, self._launcher, self._lock = run_dir, launcher, lock
+        self._run, self._rescuer = run, rescuer
+        self._is_reporter = self._rank == 0
+        """Whether this rank records the end and prints the reason."""
+        self._change_timeout = min(10.0, self._limits.step_timeout)
+        """How long a change of state that is under way gets to finish."""
+        self._seconds_left = 0.0
+
+    def in_order(self, error: HardyError | None) -> None:
+        """End an attempt whose ranks are all here together. Without `error`, the run has finished."""
+        if self._run is not None:
+            self._run.stop_heartbeat(timeout=30)
+            if self._is_reporter:
+                self._run.record_end(error, None)
+                self._run.write_last_status(error, timeout=min(60.0, self._limits.outage_timeout))
+        self._context.recorder.flush()
+        if error is not None:
+            self._report(error, None)
+
+    def after_alarm(self, alarm: Alarm, may_rescue: bool = True) -> None:
+        """Record the end and save what can be saved. The GPU or the storage may hang too, so a thread does that."""
+        stacks = all_stacks() if alarm.kind in _WITH_STACKS else ""
+        worker = threading.Thread(
+            target=self._record_and_rescue, args=(alarm, stacks, may_rescue), daemon=True
+        )
+        self._show_progress(self._change_timeout)
+        worker.start()
+        while worker.is_alive() and self._seconds_left > 0:
+            self._launcher.heartbeat(self._limits.stall_timeout)
+            self._seconds_left -= 1
+            worker.join(1.0)
+        if worker.is_alive() and self._rescuer is not None:
+            handover = threading.Thread(target=self._rescuer.abandon, daemon=True)
+            handover.start()
+            handover.join(5.0)
+        self._report(alarm.error, alarm.culprit)
+
+    def exit_after_alarm(self, alarm: Alarm, may_rescue: bool = True) -> NoReturn:
+        code = Crashed.exit_code
+        try:
+            self.after_alarm(alarm, may_rescue)
+            code = alarm.error.exit_code
+            self._launcher.leave()
+            sys.stdout.flush()
+        finally:
+            os._exit(code)  # Cleaning up would wait for a collective or a device that is not coming back.
+
+    def _show_progress(self, extra_seconds: float) -> None:
+        self._seconds_left = min(STALL_SECONDS + extra_seconds, self._limits.stall_timeout)
+
+    def _record_and_rescue(self, alarm: Alarm, stacks: str, may_rescue: bool) -> None:
+        is_culprit = alarm.culprit == self._rank
+        # Others note it too, since the launcher may kill the culprit at any moment.
+        if alarm.faulty_host and (is_culprit or self._rank <= 1):
+            note_faulty_node(alarm.faulty_host)
+        timeout = 0.1 if is_culprit else self._change_timeout  # The change may be what hangs.
+        is_consistent = self._lock.freeze(timeout)
+        if self._run is not None:
+            self._run.stop_heartbeat(timeout=1)
+        if stacks:
+            self._record_stacks(stacks, aloud=is_culprit or (alarm.culprit is None and self._rank == 0))
+        if is_culprit and self._context.peers.size > 1:
+            time.sleep(_CULPRITS_DELAY)  # Better a healthy rank, which the launcher will not kill half way.
+        with suppress(OSError, Replaced):
+            if self._run is not None and not self._run.ownership.is_replaced():
+                self._elect_reporter(self._run, alarm)
+                self._show_progress(timeout)
+                if is_consistent and may_rescue:
+                    self._rescue(self._run, alarm.error, timeout)
+        if self._is_reporter and alarm.frozen_process is not None:
+            self._kill_rank(alarm.frozen_process)
+        self._context.recorder.flush()
+
+    def _record_stacks(self, stacks: str, aloud: bool) -> None:
+        phase = self._context.activity.phase
+        event = Event(
+            EventKind.HANG,
+            f"Rank {self._rank} was in phase '{phase}'.",
+            stacks=stacks,
+            details={"phase": phase},
+        )
+        self._context.recorder.record(event, quiet=True)
+        if aloud:
+            say(f"The stacks of rank {self._rank}:\n{stacks}")
+
+    def _elect_reporter(self, run: OwnedRun, alarm: Alarm) -> None:
+        may_have_lost_rank_zero = alarm.culprit == 0 or (
+            alarm.kind is AlarmKind.LOST and alarm.culprit is None
+        )
+        self._is_reporter = (self._rank == 0 or may_have_lost_rank_zero) and run.ownership.elect(
+            "end", self._rank
+        )
+        if self._is_reporter:
+            run.record_end(alarm.error, alarm)
+            run.write_last_status(alarm.error, timeout=0)  # Now, since the rescue may never end.
+
+    def _rescue(self, run: OwnedRun, error: HardyError, timeout: float) -> None:
+        if (
+            self._rescuer is None
+            or not self._rescuer.is_possible()
+            or not self._lock.wait_for_device(timeout)
+        ):
+            return
+        if not self._is_reporter:  # So that no other rank's status comes after the rescuer's.
+            time.sleep(0.02)
+        if self._rescuer.run(self._show_progress):
+            say(f"The state of step {self._context.progress.step} is saved, so nothing before it is lost.")
+            run.write_last_status(error, timeout=0)
+
+    def _kill_rank(self, process: ProcessId) -> None:
+        """Kill a frozen rank on this machine, which would hold up its launcher and keep its GPU."""
+        if process.pid is not None and is_alive(process):
+            with suppress(OSError):
+                os.kill(process.pid, DUMP_SIGNAL)
+                time.sleep(0.1)
+                if not self._launcher.is_hardy_run:  # That one reports the cause first, and then kills it.
+                    os.kill(process.pid, signal.SIGKILL)
+
+    def _report(self, error: HardyError, culprit: int | None) -> None:
+        step = self._context.progress.step
+        is_passed_on = not self._launcher.is_gone and report_to_launcher(
+            error, culprit, str(self._run_dir), step
+        )
+        if self._is_reporter and not is_passed_on:
+            can_resume = isinstance(error, Interrupted | Stopped)
+            say(str(error) + "\nhardy: Run the same command again to resume." * can_resume)

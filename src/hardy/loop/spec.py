@@ -1,0 +1,47 @@
+"""The user's code, as the loop gets it from a trainer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from hardy.callbacks import Callbacks, Handlers
+from hardy.data.batch import Layout
+from hardy.distributed.context import RunContext
+from hardy.faults.classification import Classifier
+from hardy.parallel.strategy import Strategy
+from hardy.step.view import TrainerView
+
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
+
+
+@dataclass(frozen=True)
+class TrainerSpec:
+    trainer_class: type
+    namespace: dict[str, Any]
+    """The trainer's attributes."""
+    view: TrainerView
+    configure_model: Callable[[], Any]
+    configure_optimizers: Callable[[], Any]
+    configure_loggers: Callable[[], Any]
+    train_dataloader: Callable[[], Any] | None
+    val_dataloader: Callable[[], Any]
+    training_step: Callable[[Any], Any]
+    validation_step: Callable[[Any], Any]
+    classify_error: Classifier
+    hooks: Handlers
+    """Those that the trainer overrides."""
+    fabric: Callable[[], "Fabric"]
+    listeners: tuple[Handlers, ...] = ()
+    """Called after the trainer's own hooks."""
+    schedules_before_epoch_end: bool = False
+    """Lightning's order."""
+
+    @cached_property
+    def callbacks(self) -> Callbacks:
+        return Callbacks(self.hooks, *self.listeners)
+
+
+MakeSpec = Callable[[RunContext, Strategy, Layout | None], TrainerSpec]
+"""Called once the job is joined. It also gets the data layout of the run's own checkpoint, if there is one."""

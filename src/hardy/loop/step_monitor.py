@@ -1,0 +1,96 @@
+"""Watching each step: for batches that kill the process, for how long it takes, and for slow ranks."""
+
+from time import perf_counter
+
+from hardy.data.batch import Batch, plain_index
+from hardy.distributed.context import RunContext
+from hardy.faults.restarts import FatalSteps, without_progress
+from hardy.faults.skip_log import SkipLog
+from hardy.faults.stragglers import WINDOW_STEPS, Stragglers
+from hardy.loop.heartbeat import record_timing
+from hardy.loop.resume_plan import ResumePlan
+from hardy.progress import Phase
+from hardy.rundir.events import Event, EventKind, SkipEvent
+from hardy.rundir.in_flight import InFlightStep
+from hardy.step.stepper import Stepper
+from hardy.step.vote import StepReport
+
+_OWN_WORK = (Phase.DATA, Phase.FORWARD, Phase.BACKWARD, Phase.UPDATE)
+
+
+class StepMonitor:
+    def __init__(
+        self,
+        context: RunContext,
+        plan: ResumePlan,
+        in_flight: InFlightStep,
+        skip_log: SkipLog,
+        hosts: list[str],
+    ) -> None:
+        self._context, self._progress, self._activity = context, context.progress, context.activity
+        self._in_flight, self._skip_log, self._hosts = in_flight, skip_log, hosts
+        limits = context.settings.faults
+        self._fatal = FatalSteps.of(plan.attempts, limits.retries)
+        self.keeps_dying = len(without_progress(plan.attempts, plan.updates)) >= 2
+        self._stragglers, self._busy = Stragglers(), 0.0
+        first_step = max((attempt.first_step_seconds for attempt in plan.attempts), default=0.0)
+        if first_step and self._progress.step in self._fatal.hung:
+            # The step that hung is now the first, and must not get a first step's long timeout.
+            self._activity.first_step_timeout = limits.step_timeout + 2 * first_step
+
+    def has_died_at_this_step(self) -> bool:
+        return self._progress.step in self._fatal.deaths
+
+    def is_skip_unconfirmed(self) -> bool:
+        """Whether a batch was skipped for killing the process, and no update has yet shown that it was the cause."""
+        if not self._fatal.poisoned:
+            return False
+        last, step = self._progress.last_update_step, self._progress.step
+        return any((last is None or last < poisoned) and poisoned < step for poisoned in self._fatal.poisoned)
+
+    def run_step(self, stepper: Stepper, batch: Batch) -> StepReport:
+        activity, step, began = self._activity, self._progress.step, perf_counter()
+        if step in self._fatal.poisoned and not self._skip_log.is_skipped(step, 0):
+            self._skip_poison_batch(step, batch)
+        self._in_flight.set(step)
+        report = stepper.run(batch)
+        self._in_flight.set(None)
+        seconds = perf_counter() - began
+        activity.steps += 1
+        if activity.first_step_timeout is None:
+            activity.step_seconds = max(seconds, 0.99 * activity.step_seconds)
+        elif self._progress.last_update_step == step:
+            activity.first_step_timeout, activity.first_step_seconds = None, seconds
+            record_timing(self._context)
+            self._busy = self._own_work()
+        if activity.steps % WINDOW_STEPS == 0 and self._context.peers.size > 1:
+            self._compare_ranks()
+        return report
+
+    def _skip_poison_batch(self, step: int, batch: Batch) -> None:
+        by_rank = self._context.peers.gather("poison", plain_index(list(batch.indices)))
+        cause = self._fatal.causes[step]
+        message = (
+            f"Skipped step {step}: {self._fatal.deaths[step]} attempts crashed in it. The last time: {cause}"
+        )
+        indices = [index for own in by_rank for index in own]
+        self._context.recorder.record(
+            SkipEvent(EventKind.STEP_SKIPPED, message, rank=0, loader="train", indices=indices, cause=cause)
+        )
+        self._skip_log.skip_step(step)
+
+    def _own_work(self) -> float:
+        return sum(self._activity.seconds[phase] for phase in _OWN_WORK)
+
+    def _compare_ranks(self) -> None:
+        self._activity.enter(Phase.REDUCE)
+        before, self._busy = self._busy, self._own_work()
+        if found := self._stragglers.observe(self._context.peers.gather("busy", self._busy - before)):
+            rank, ratio = found
+            message = (
+                f"Rank {rank} on {self._hosts[rank]} keeps taking {ratio:.1f} times as long as the others."
+            )
+            details = {"straggler": rank, "host": self._hosts[rank]}
+            self._context.recorder.record(
+                Event(EventKind.STRAGGLER, message, rank=0, cause=f"rank {rank}", details=details)
+            )

@@ -1,1 +1,0 @@
-"""Ranks, the links between them, signals and the watchdog."""

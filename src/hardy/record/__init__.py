@@ -1,1 +1,0 @@
-"""What a run writes about itself, and the readers of it. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Sending the run's metrics to the user's Fabric or Lightning loggers."""

@@ -1,0 +1,72 @@
+"""What a new attempt needs to know from the events of the earlier ones."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from hardy.faults.restarts import Attempt
+from hardy.faults.skip_log import DroppedSample, SkippedStep
+from hardy.rundir.crash_traceback import read_crash_traceback
+from hardy.rundir.events import (
+    DropEvent,
+    EndEvent,
+    Event,
+    EventKind,
+    SkipEvent,
+    StartEvent,
+    TimingEvent,
+    last_of,
+)
+from hardy.rundir.in_flight import InFlightStep
+from hardy.rundir.storage import Folder
+
+KILLED = "Killed without warning."
+
+
+def read_attempts(run: Folder, events: list[Event], before: int) -> list[Attempt]:
+    by_attempt = defaultdict(list)
+    for event in events:
+        by_attempt[event.attempt].append(event)
+    return [_summarise(run, number, by_attempt[number]) for number in range(1, before)]
+
+
+def _summarise(run: Folder, number: int, events: list[Event]) -> Attempt:
+    start, end, timing = last_of(StartEvent, events), last_of(EndEvent, events), last_of(TimingEvent, events)
+    crashed = end is None or end.crashed
+    if end is None:
+        died_in_step = InFlightStep.read(run, number)
+    else:
+        died_in_step = end.in_step if end.crashed and not end.blameless else None
+    times = [event.time for event in events] or [0.0]
+    crash_traceback = read_crash_traceback(run, number) if crashed else ""
+    signal = crash_traceback.partition("\n")[0].removeprefix("Fatal Python error: ")
+    return Attempt(
+        number=number,
+        state=end.state if end else None,
+        crashed=crashed,
+        cause=f"{signal}." if signal else (end.cause if end else None) or KILLED,
+        reason=f"{end.message if end else KILLED}\n{crash_traceback}".strip(),
+        ended_at_step=end.step if end else None,
+        alarm=end.alarm if end else None,
+        died_in_step=died_in_step,
+        updates_at_start=start.updates if start else None,
+        seconds=max(times) - min(times),
+        first_step_seconds=(timing.first_step if timing else None) or 0.0,
+        crash_traceback=crash_traceback,
+    )
+
+
+def skips_in_force(events: Iterable[Event]) -> tuple[list[DroppedSample], list[SkippedStep]]:
+    """The recorded skips, less those that were reverted or were made before a fresh start."""
+    # Within an attempt the ranks' clocks cannot order events, but their kinds can.
+    order = {EventKind.START: 0, EventKind.SKIPS_WITHDRAWN: 2}
+    kept: list[Event] = []
+    for event in sorted(events, key=lambda event: (event.attempt, order.get(event.kind, 1))):
+        if isinstance(event, DropEvent | SkipEvent):
+            kept.append(event)
+        elif event.kind is EventKind.SKIPS_WITHDRAWN:
+            kept = [earlier for earlier in kept if earlier.step < event.step]
+        elif isinstance(event, StartEvent) and event.fresh:
+            kept = []
+    drops = [event.decision for event in kept if isinstance(event, DropEvent)]
+    steps = [SkippedStep(e.step, e.part) for e in kept if isinstance(e, SkipEvent) and e.loader == "train"]
+    return drops, steps

@@ -1,0 +1,76 @@
+"""Append-only files of JSON lines, one writer each, so that no lock is ever needed."""
+
+import json
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from hardy.rundir.storage import Folder
+
+Row = dict[str, Any]
+
+_SEGMENT_BYTES = 256 * 1024
+_MOST_PENDING_ROWS = 200_000
+
+
+class Journal:
+    """One writer's rows. An object store cannot append, so there the last segment is rewritten until it is full."""
+
+    def __init__(self, folder: Folder, stem: str) -> None:
+        self._folder, self._stem = folder, stem
+        self._pending: list[Row] = []
+        self._segment = 0
+        self._written = b""
+        self._flushing = threading.Lock()
+
+    def add(self, row: Row) -> None:
+        if len(self._pending) < _MOST_PENDING_ROWS:
+            self._pending.append(row)
+
+    def flush(self, *, sync: bool = False) -> None:
+        """Write the pending rows. After an OSError they are still pending."""
+        with self._flushing:
+            rows = self._pending[:]
+            if not rows:
+                return
+            data = "".join(json.dumps(row, default=str) + "\n" for row in rows).encode()
+            name = f"{self._stem}-{self._segment:05}.jsonl"
+            if self._folder.is_local:
+                self._append(name, data, sync)
+            else:
+                self._folder.write(name, self._written + data)
+                self._written += data
+                if len(self._written) >= _SEGMENT_BYTES:
+                    self._segment, self._written = self._segment + 1, b""
+            del self._pending[: len(rows)]
+
+    def _append(self, name: str, data: bytes, sync: bool) -> None:
+        self._folder.make_parents(name)
+        with open(f"{self._folder.path}/{name}", "ab", buffering=0) as file:
+            end = file.tell()
+            try:
+                while data:
+                    data = data[file.write(data) :]
+            except OSError:
+                file.truncate(end)  # The rows will come again, and must not follow half a line.
+                raise
+            if sync:
+                os.fsync(file.fileno())
+
+
+def read_rows(folder: Folder, name: str) -> Iterator[Row]:
+    """The rows of one file. A line that a kill cut off is ignored."""
+    for line in folder.read(name).splitlines():
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(row, dict):
+            yield row
+
+
+def read_all(folder: Folder) -> Iterator[Row]:
+    for name in folder.names():
+        if name.endswith(".jsonl"):
+            yield from read_rows(folder, name)

@@ -1,0 +1,225 @@
+"""A folder on an object store."""
+
+import asyncio
+import io
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
+
+from hardy.errors import UsageError
+from hardy.rundir.storage.local import Folder
+from hardy.text import redact
+
+_BLOCK_BYTES = 16 << 20
+_SLOWEST_UPLOAD = 256 << 10
+"""Bytes a second."""
+_HOPELESS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError")
+_EXTRAS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+
+
+class RemoteFolder(Folder):
+    """An object store. fsspec reads brackets as globs, so only its one-file calls are used."""
+
+    is_local = False
+
+    def __init__(self, fs: Any, path: str, scheme: str) -> None:
+        super().__init__(path.rstrip("/"))
+        self._fs, self._scheme = fs, scheme
+
+    @classmethod
+    def at(cls, url: str) -> "RemoteFolder":
+        import fsspec
+
+        scheme = url.partition("://")[0]
+        try:
+            kind = fsspec.get_filesystem_class(scheme)
+        except ImportError as error:
+            fix = f"Run: pip install {_EXTRAS[scheme]}" if scheme in _EXTRAS else str(error)
+            raise UsageError(f"{redact(url)} needs a package that is not installed. {fix}") from None
+        except ValueError:
+            raise UsageError(f"{redact(url)} is not a path, and fsspec knows no '{scheme}://'.") from None
+        # A cached listing never expires, and a cached instance does not survive a fork.
+        options = kind._get_kwargs_from_urls(url) | {"use_listings_cache": False, "skip_instance_cache": True}
+        fs = _connect_to_s3(kind, url, options) if hasattr(kind, "call_s3") else kind(**options)
+        return cls(fs, kind._strip_protocol(url), scheme)
+
+    def __str__(self) -> str:
+        return redact(f"{self._scheme}://{self.path}")
+
+    def __truediv__(self, name: str) -> "Folder":
+        return RemoteFolder(self._fs, self._at(name), self._scheme)
+
+    @property
+    def parent(self) -> "Folder":
+        return RemoteFolder(self._fs, self.path.rpartition("/")[0], self._scheme)
+
+    def names(self) -> list[str]:
+        try:
+            with _as_os_error():
+                paths = [path.rstrip("/") for path in self._fs.ls(self.path, detail=False)]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return sorted({path.rpartition("/")[2] for path in paths if path != self.path})
+
+    def stored_names(self) -> list[str]:
+        with _as_os_error():
+            files = [path.partition(f"{self.path}/")[2] for path in self._fs.find(self.path)]
+        return sorted({file.partition("/")[0] for file in files if file and not file.endswith("/")})
+
+    def size(self, name: str = "") -> int | None:
+        try:
+            with _as_os_error():
+                info = self._fs.info(self._at(name))
+        except FileNotFoundError:
+            return None
+        return int(info["size"]) if info["type"] == "file" else None
+
+    def is_link(self, name: str) -> bool:
+        return False
+
+    def open(self, name: str = "", *, read_ahead: bool = True) -> io.RawIOBase:
+        with _as_os_error():
+            block = _BLOCK_BYTES if read_ahead else 1 << 12
+            return _RemoteReader(self._fs.open(self._at(name), "rb", block_size=block))
+
+    def read(self, name: str) -> bytes:
+        with _as_os_error():
+            return bytes(self._fs.cat_file(self._at(name)))
+
+    @contextmanager
+    def create(self, name: str, *, sync: bool = True) -> Iterator[BinaryIO]:
+        self.make_parents(name)
+        with _as_os_error():
+            # With autocommit, an error inside the block would publish the partial file.
+            file = self._fs.open(self._at(name), "wb", autocommit=False)
+            try:
+                yield file
+                file.close()
+                file.commit()
+            except BaseException:
+                with suppress(Exception):
+                    file.discard()
+                file.closed = True
+                raise
+
+    def write(self, name: str, data: bytes, *, sync: bool = True) -> None:
+        self.make_parents(name)
+        with _as_os_error():
+            self._fs.pipe_file(self._at(name), data)
+
+    def touch(self, name: str) -> None:
+        self.write(name, b"-")  # Some stores take an empty object for a folder.
+
+    def claim(self, name: str, data: bytes) -> bool:
+        """Create a file unless it exists. Stores differ in how they refuse, so reading it back settles who won."""
+        if self.size(name) is None:
+            self.make_parents(name)
+            try:
+                with _as_os_error():
+                    self._fs.pipe_file(self._at(name), data, mode="create")
+            except OSError:
+                if self.size(name) is None:
+                    raise
+        return self.read(name) == data
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError), _as_os_error():
+            self._fs.rm_file(self._at(name))
+
+    def remove_all(self) -> None:
+        self.remove_drafts()
+        with _as_os_error():
+            for path in self._fs.find(self.path):
+                self._fs.rm_file(path)
+        with suppress(Exception):  # Only stores with real folders have one left to remove.
+            if not self._is_s3:
+                self._fs.rmdir(self.path)
+
+    def make_parents(self, name: str) -> None:
+        if not self._is_s3:  # There, this would try to create the bucket.
+            with _as_os_error():
+                self._fs.makedirs(self._at(name).rpartition("/")[0], exist_ok=True)
+
+    @property
+    def _is_s3(self) -> bool:
+        return hasattr(self._fs, "call_s3")
+
+    def remove_drafts(self) -> None:
+        """A killed upload leaves parts that no listing shows and that are billed for."""
+        if self._is_s3:
+            bucket, _, prefix = self.path.partition("/")
+            with suppress(PermissionError, FileNotFoundError), _as_os_error():
+                found = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{prefix}/")
+                for upload in found.get("Uploads", []):
+                    if (key := upload["Key"]).rpartition("/")[0] == prefix:
+                        self._fs.call_s3(
+                            "abort_multipart_upload", Bucket=bucket, Key=key, UploadId=upload["UploadId"]
+                        )
+
+
+def _connect_to_s3(kind: Any, url: str, options: dict[str, Any]) -> Any:
+    """A client whose every call ends, and soon enough for hardy's own deadline to count."""
+    from fsspec.config import conf
+
+    if re.match(r"\w+://[^/:]*:[^@]*@", url):  # The client would quote it in every error.
+        raise UsageError(
+            f"{redact(url)} has credentials in it, which S3 does not take from a URL. "
+            "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or use a profile."
+        )
+    settings = {"retries": {"mode": "standard", "total_max_attempts": 3}, "read_timeout": kind.read_timeout}
+    settings |= conf.get("s3", {}).get("config_kwargs", {})
+    fs = kind(**options, config_kwargs=settings)
+    fs.retries = 2  # These multiply with botocore's.
+    pipe_file, call_s3 = fs.pipe_file, fs.call_s3
+
+    # The read timeout starts once the body is sent, so an upload to a stalled server would never end.
+    def limit(body: bytes) -> float:
+        return 4 * float(settings["read_timeout"] or 60) + len(body) / _SLOWEST_UPLOAD
+
+    fs.pipe_file = lambda path, data, **named: pipe_file(path, data, **named, timeout=limit(data))
+    fs.call_s3 = lambda method, *args, **named: call_s3(
+        method, *args, **named, timeout=limit(named["Body"]) if "Body" in named else None
+    )
+    return fs
+
+
+class _RemoteReader(io.RawIOBase):
+    """A file whose errors are OSErrors too: a store may also fail in the middle of one."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return int(self._file.seek(offset, whence))
+
+    def readinto(self, buffer: Any) -> int:
+        with _as_os_error():
+            return int(self._file.readinto(buffer))
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    """Turn the exceptions of each store's client into OSError, the only one that callers know."""
+    try:
+        yield
+    except (TimeoutError, asyncio.TimeoutError) as error:  # fsspec's has no message.
+        raise TimeoutError(str(error) or "The store did not answer in time") from error
+    except OSError:
+        raise
+    except Exception as error:
+        if type(error).__module__.partition(".")[0] in ("builtins", "hardy"):
+            raise
+        kind = PermissionError if type(error).__name__ in _HOPELESS else OSError
+        raise kind(redact(f"{type(error).__name__}: {error}")) from error

@@ -1,0 +1,247 @@
+"""The trainer's attributes as state: modules, other objects with a `state_dict`, and random generators."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from hardy import compat
+from hardy.errors import UsageError
+from hardy.state.attributes import Attributes, GeneratorState, plain_name
+from hardy.state.buffers import BufferBackup, Buffers
+from hardy.state.entry import MISMATCH_ADVICE, Encode, Entry, Placement, Targets, Undo
+from hardy.state.source import Sections, StateSource, tensor_key
+from hardy.tensors import deep_copy, tensors_in
+from hardy.text import abbreviate
+
+_SMALL_ELEMENTS = 1 << 14
+
+
+class _Objects(Entry):
+    """Attributes with `state_dict` and `load_state_dict`, in one section and by name."""
+
+    undoes = (Undo.STEP,)
+
+    def __init__(self, name: str, placement: Placement, attributes: Attributes) -> None:
+        super().__init__(name, placement)
+        self._attributes = attributes
+        self._pending: dict[str, Any] = {}
+        """Loaded state whose attribute does not exist yet."""
+        self._small = self._find_small()
+
+    def _holds(self, item: object) -> bool:
+        raise NotImplementedError
+
+    def _find(self) -> dict[str, Any]:
+        return {name: item for name, item in self._attributes.stateful().items() if self._holds(item)}
+
+    def _find_saved(self) -> dict[str, Any]:
+        return {name: item for name, item in self._find().items() if not self._attributes.is_excluded(name)}
+
+    def _find_small(self) -> dict[str, Any]:
+        return {
+            n: item for n, item in self._find_saved().items() if not isinstance(item, nn.Module | Optimizer)
+        }
+
+    def refresh(self) -> None:
+        self._small = self._find_small()
+
+    def _backup_small(self) -> dict[str, Any]:
+        states = {}
+        for name, item in list(self._small.items()):
+            state = item.state_dict()
+            if sum(tensor.numel() for tensor in tensors_in(state)) > _SMALL_ELEMENTS:
+                del self._small[name]  # An EMA, say, which changes only after the update.
+            else:
+                states[name] = deep_copy(state)
+        return states
+
+    def _revert_small(self, states: dict[str, Any]) -> None:
+        with torch.no_grad():
+            for name, state in states.items():
+                self._small[name].load_state_dict(deep_copy(state))
+
+    def load(self, loaded: Sections, config_changed: bool) -> list[str]:
+        self._pending = dict(loaded.get(self.name, {}))
+        new = [name for name in self._find_saved() if name not in self._pending]
+        self.load_pending()
+        return [f"self.{name} is not in the checkpoint, so it keeps its initial value." for name in new]
+
+    def load_pending(self) -> list[str]:
+        """Load the saved attributes that exist by now. Returns the names of those that still do not."""
+        for name, item in self._attributes.stateful().items():
+            if name in self._pending:
+                self._load_one(name, item, self._pending.pop(name))
+        return list(self._pending)
+
+    def _load_one(self, name: str, item: Any, state: Any) -> None:
+        item.load_state_dict(state)
+
+
+class GeneratorsEntry(_Objects):
+    """Random generators are saved for each rank: they are often seeded by rank, and otherwise drift apart."""
+
+    sections = ("generators",)
+
+    def __init__(self, attributes: Attributes) -> None:
+        super().__init__("generators", Placement.PER_RANK, attributes)
+
+    def _holds(self, item: object) -> bool:
+        return isinstance(item, GeneratorState)
+
+    def is_empty(self) -> bool:
+        return not self._find_saved()
+
+    def backup(self, undo: Undo) -> dict[str, Any]:
+        return self._backup_small() if self._small else {}
+
+    def revert(self, backup: dict[str, Any]) -> None:
+        self._revert_small(backup)
+
+    def encode(self, encode: Encode, backup: dict[str, Any] | None) -> Sections:
+        states = {
+            name: (backup or {}).get(name) or item.state_dict() for name, item in self._find_saved().items()
+        }
+        return {"generators": encode(states, "generators")}
+
+
+class AttributesEntry(_Objects):
+    """The model and every other stateful attribute, with which parameters are frozen and which modules are in eval."""
+
+    sections = ("attributes", "frozen", "in_eval")
+
+    def __init__(self, attributes: Attributes, buffers: Buffers) -> None:
+        super().__init__("attributes", Placement.REPLICATED, attributes)
+        self._buffers = buffers
+        self._first_shapes = self._buffer_shapes({})
+        self._modes_before_eval: dict[int, bool] = {}
+
+    def _holds(self, item: object) -> bool:
+        return not isinstance(item, GeneratorState)
+
+    @contextmanager
+    def eval_mode(self) -> Iterator[None]:
+        """Put all modules in eval mode for a while. A state that is captured meanwhile has their usual modes."""
+        modules = self._attributes.unique_submodules()
+        self._modes_before_eval = modes = {id(module): module.training for module in modules}
+        try:
+            for module in modules:
+                if module.training:
+                    module.eval()
+            yield
+        finally:
+            for module in modules:  # Parents come first, and a frozen layer may have been in eval mode.
+                if module.training != modes[id(module)]:
+                    module.train(modes[id(module)])
+            self._modes_before_eval = {}
+
+    def backup(self, undo: Undo) -> tuple[dict[str, Any], BufferBackup]:
+        return self._backup_small() if self._small else {}, self._buffers.backup()
+
+    def revert(self, backup: tuple[dict[str, Any], BufferBackup]) -> None:
+        self._revert_small(backup[0])
+        backup[1].restore()
+
+    def encode(self, encode: Encode, backup: tuple[dict[str, Any], BufferBackup] | None) -> Sections:
+        small, buffers = (backup[0], backup[1].by_name()) if backup else ({}, {})
+        states = {}
+        for name, item in self._find_saved().items():
+            if isinstance(item, nn.Module):
+                states[name] = encode(self._module_state(name, item, buffers), name)
+            else:
+                states[name] = encode(small[name] if name in small else item.state_dict(), name)
+        modes, shapes = self._modes_before_eval, self._buffer_shapes(buffers)
+        return {
+            "attributes": states,
+            "frozen": [
+                name
+                for name, parameter in self._attributes.parameters().items()
+                if not parameter.requires_grad
+            ],
+            "in_eval": [
+                name for name, m in self._attributes.submodules() if not modes.get(id(m), m.training)
+            ],
+            "resized": [name for name, shape in shapes.items() if shape != self._first_shapes.get(name)],
+        }
+
+    def _module_state(
+        self, name: str, module: nn.Module, buffers: Mapping[str, torch.Tensor | None]
+    ) -> dict[str, Any]:
+        """Its `state_dict` under plain names, with `buffers` in place of the live ones."""
+        state = {}
+        for key, value in module.state_dict().items():
+            full = f"{name}.{plain_name(key)}"
+            if not self._attributes.is_excluded(full) and (value := buffers.get(full, value)) is not None:
+                state[plain_name(key)] = value
+        return state
+
+    def _buffer_shapes(self, instead: Mapping[str, torch.Tensor | None]) -> dict[str, object]:
+        return {
+            name: getattr(t, "shape", None) for name, t in {**self._attributes.buffers(), **instead}.items()
+        }
+
+    def select(self, saved: Sections, source: StateSource) -> tuple[Sections, Targets]:
+        wanted, targets = super().select(saved, source)
+        states = wanted["attributes"] = {
+            name: state
+            for name, state in saved["attributes"].items()
+            if not self._attributes.is_excluded(name)
+        }
+        resized = set(saved["resized"]) & self._attributes.buffers().keys()
+        for name, module in self._attributes.modules().items():
+            if name in states:
+                targets |= self._match_module(name, module, states[name], resized, source)
+        return wanted, targets
+
+    def _match_module(
+        self, name: str, module: nn.Module, saved: Any, resized: set[str], source: StateSource
+    ) -> Targets:
+        live, targets = self._module_state(name, module, {}), {}
+        problems = [f"{name}.{key} is new" for key in live if key not in saved]
+        for key, node in saved.items():
+            full = f"{name}.{key}"
+            if self._attributes.is_excluded(full) or full in resized:
+                continue
+            if key not in live:
+                problems.append(f"{full} is gone")
+            elif (stored := tensor_key(node)) is not None and isinstance(tensor := live[key], torch.Tensor):
+                if list(tensor.shape) != source.shape_of(stored):
+                    problems.append(
+                        f"{full} has shape {list(tensor.shape)}, and had {source.shape_of(stored)}"
+                    )
+                elif tensor.layout is torch.strided and 0 not in tensor.stride():
+                    targets[stored] = tensor
+        if problems:
+            raise UsageError(
+                f"The model no longer fits {source}: {abbreviate(problems, 5)}. {MISMATCH_ADVICE}"
+            )
+        return targets
+
+    def load(self, loaded: Sections, config_changed: bool) -> list[str]:
+        new = self._find().keys() - loaded["attributes"].keys()
+        remarks = super().load(loaded, config_changed)
+        frozen, in_eval = set(loaded["frozen"]), set(loaded["in_eval"])
+        for name, parameter in self._attributes.parameters().items():
+            if name.partition(".")[0] not in new:
+                can_train = parameter.is_floating_point() or parameter.is_complex()
+                parameter.requires_grad_(can_train and name not in frozen)
+        for name, module in self._attributes.submodules():
+            if name.partition(".")[0] not in new:
+                module.training = name not in in_eval
+        return remarks
+
+    def _load_one(self, name: str, item: Any, state: Any) -> None:
+        if not isinstance(item, nn.Module):
+            return super()._load_one(name, item, state)
+        for full, owner, own in self._attributes.buffer_slots():
+            value = state.get(full.removeprefix(f"{name}.")) if full.startswith(f"{name}.") else None
+            if value is not None and value.shape != getattr(compat.buffers_of(owner)[own], "shape", None):
+                compat.buffers_of(owner)[own] = value  # It was made on first use, or has grown.
+        merged = item.state_dict()
+        for key in merged:
+            if not self._attributes.is_excluded(f"{name}.{plain_name(key)}"):
+                merged[key] = state.get(plain_name(key), merged[key])
+        item.load_state_dict(merged)

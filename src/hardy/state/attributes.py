@@ -1,0 +1,140 @@
+"""Finding the state among a trainer's attributes."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from hardy import compat
+
+PLAIN_DICTS = ("state", "rank_state")
+_FIXED = (int, float, str, bytes, tuple, frozenset, type(None))
+
+Aliases = dict[str, list[Any]]
+"""Attribute -> the keys that lead to the same object in a plain dict."""
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name as the plain module knows it, without what torch.compile put in."""
+    return name.replace("_orig_mod.", "").removesuffix("._orig_mod")
+
+
+def _changeable(values: dict[Any, Any], above: list[Any]) -> Iterator[tuple[int, list[Any]]]:
+    for key, value in values.items():
+        if not isinstance(value, _FIXED):
+            yield id(value), [*above, key]
+            if isinstance(value, dict) and len(above) < 4:
+                yield from _changeable(value, [*above, key])
+
+
+class GeneratorState:
+    """A random generator of torch, numpy or the standard library, as something with a `state_dict`."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def state_dict(self) -> dict[str, Any]:
+        if isinstance(own := self._generator, np.random.Generator):
+            return {"state": own.bit_generator.state}
+        return {"state": own.getstate() if isinstance(own, random.Random) else own.get_state()}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if isinstance(own := self._generator, np.random.Generator):
+            own.bit_generator.state = saved["state"]
+        else:
+            (own.setstate if isinstance(own, random.Random) else own.set_state)(saved["state"])
+
+
+class Attributes:
+    """A live view of a trainer's `__dict__`. `managed` are the optimizers and schedulers, which are saved apart."""
+
+    def __init__(
+        self, namespace: dict[str, Any], exclude: tuple[str, ...] = (), managed: Sequence[object] = ()
+    ) -> None:
+        self.namespace, self.managed, self._exclude = namespace, managed, exclude
+
+    def is_excluded(self, name: str) -> bool:
+        return any(name == prefix or name.startswith(f"{prefix}.") for prefix in self._exclude)
+
+    def aliases(self, name: str) -> Aliases:
+        """The attributes that point into a plain dict, as after `self.history = self.state["history"] = []`."""
+        if not (paths := dict(_changeable(self.namespace[name], []))):
+            return {}
+        return {key: paths[id(value)] for key, value in self.namespace.items() if id(value) in paths}
+
+    def refill(self, name: str, values: dict[str, Any], aliases: Aliases) -> None:
+        """Replace what `state` or `rank_state` holds."""
+        held = self.namespace[name]
+        held.clear()
+        held.update(values)
+        for attribute, keys in aliases.items():
+            if attribute in self.namespace:  # A checkpoint does not get to shadow the trainer's methods.
+                with suppress(LookupError, TypeError):
+                    self.namespace[attribute] = reduce(getitem, keys, held)
+
+    def stateful(self) -> dict[str, Any]:
+        """Everything with `state_dict` and `load_state_dict`, also directly inside a list or a dict."""
+        found, seen = {}, {id(item) for item in self.managed}
+        for name, value in self._candidates():
+            if id(value) in seen or isinstance(value, Dataset | DataLoader | type):
+                continue
+            if (
+                isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState)
+                or type(value) is random.Random
+            ):
+                found[name] = GeneratorState(value)
+            elif all(
+                callable(getattr(type(value), method, None)) for method in ("state_dict", "load_state_dict")
+            ):
+                found[name] = compat.uncompiled(value)
+            seen.add(id(value))
+        return found
+
+    def _candidates(self) -> Iterator[tuple[str, Any]]:
+        names = sorted(self.namespace.keys() - PLAIN_DICTS, key=lambda name: (name != "model", name))
+        for name in names:
+            value = self.namespace[name]
+            yield name, value
+            if type(value) in (list, tuple, dict) and len(value) <= 1000:
+                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                    yield f"{name}.{key}", item
+
+    def modules(self) -> dict[str, nn.Module]:
+        return {name: value for name, value in self.stateful().items() if isinstance(value, nn.Module)}
+
+    def submodules(self) -> Iterator[tuple[str, nn.Module]]:
+        for name, module in self.modules().items():
+            for path, part in module.named_modules(prefix=name, remove_duplicate=False):
+                yield plain_name(path), part
+
+    def unique_submodules(self) -> list[nn.Module]:
+        """Every module once, parents first."""
+        return list({id(module): module for _, module in self.submodules()}.values())
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """Each parameter once, under its first name."""
+        found: dict[int, tuple[str, nn.Parameter]] = {}
+        for name, module in self.modules().items():
+            for path, parameter in module.named_parameters(prefix=name):
+                found.setdefault(id(parameter), (plain_name(path), parameter))
+        return dict(found.values())
+
+    def buffer_slots(self) -> list[tuple[str, nn.Module, str]]:
+        """The full name, owner and own name of each saved buffer. A module may rebind the tensor."""
+        return [
+            (f"{path}.{name}", module, name)
+            for path, module in self.submodules()
+            for name in compat.buffers_of(module)
+            if name not in compat.non_persistent_buffers_of(module) and not self.is_excluded(f"{path}.{name}")
+        ]
+
+    def buffers(self) -> dict[str, torch.Tensor | None]:
+        """The saved buffers, by full name."""
+        return {name: compat.buffers_of(module)[own] for name, module, own in self.buffer_slots()}

@@ -1,0 +1,79 @@
+"""The modules' buffers, which a forward pass changes, and their copy from before the step."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from hardy import compat
+from hardy.state.attributes import Attributes
+
+
+@dataclass(frozen=True)
+class BufferBackup:
+    slots: list[tuple[str, nn.Module, str]]
+    originals: list[torch.Tensor | None]
+    """The tensor in each slot. A module may rebind it."""
+    copies: list[torch.Tensor]
+    """Of those that are not None."""
+
+    def by_name(self) -> dict[str, torch.Tensor | None]:
+        copies, pairs = iter(self.copies), zip(self.slots, self.originals, strict=True)
+        return {slot[0]: None if original is None else next(copies) for slot, original in pairs}
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        copies = iter(self.copies)
+        for (_, module, name), original in zip(self.slots, self.originals, strict=True):
+            compat.buffers_of(module)[name] = original
+            if original is not None:
+                saved = next(copies)
+                (original if original.shape == saved.shape else original.resize_as_(saved)).copy_(saved)
+
+
+_NO_BUFFERS = BufferBackup([], [], [])
+
+
+class Buffers:
+    def __init__(self, attributes: Attributes) -> None:
+        self._attributes, self._slots = attributes, attributes.buffer_slots()
+        self._copies: list[torch.Tensor] = []
+        """Reused by every backup."""
+        self._groups: list[list[int]] = []
+        """Places in `_copies`, by type and device. Only such a group is copied by one kernel."""
+
+    def refresh(self) -> None:
+        self._slots = self._attributes.buffer_slots()
+
+    def live(self) -> list[torch.Tensor]:
+        return [b for _, module, name in self._slots if (b := compat.buffers_of(module)[name]) is not None]
+
+    def backup(self) -> BufferBackup:
+        """Copy them. This overwrites the last backup."""
+        if not self._slots and not self._copies:
+            return _NO_BUFFERS
+        originals = [compat.buffers_of(module)[name] for _, module, name in self._slots]
+        live = [buffer for buffer in originals if buffer is not None]
+        with torch.no_grad():
+            if self.match_backup(live) and not any(buffer.is_sparse for buffer in live):
+                for group in self._groups:
+                    compat.foreach_copy_(
+                        [self._copies[place] for place in group], [live[place] for place in group]
+                    )
+            else:
+                self._copies = [buffer.detach().clone() for buffer in live]
+                groups = defaultdict(list)
+                for place, buffer in enumerate(live):
+                    groups[buffer.dtype, buffer.device].append(place)
+                self._groups = list(groups.values())
+        return BufferBackup(self._slots, originals, self._copies)
+
+    def match_backup(self, buffers: list[torch.Tensor]) -> bool:
+        """Whether these have the shapes and types that the buffers had at the last backup."""
+        return len(buffers) == len(self._copies) and all(
+            a.shape == b.shape and a.dtype is b.dtype for a, b in zip(buffers, self._copies, strict=True)
+        )
+
+    def clone_backup(self) -> list[torch.Tensor]:
+        return [buffer.clone() for buffer in self._copies]

@@ -1,0 +1,208 @@
+"""The list of everything that makes up a run's state. Saving, undoing and restoring all go through it."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from hardy.distributed.context import RunContext
+from hardy.errors import DamagedCheckpoint
+from hardy.state.attribute_entries import AttributesEntry, GeneratorsEntry
+from hardy.state.attributes import Attributes
+from hardy.state.buffers import Buffers
+from hardy.state.codec import Encoder
+from hardy.state.entry import Entry, Placement, Targets, Undo
+from hardy.state.lock import StateLock
+from hardy.state.optimizer_entries import OptimizersEntry, OptimizerShardsEntry, ReplayableSchedulers
+from hardy.state.optimizers import OptimizerState
+from hardy.state.simple_entries import (
+    HasPosition,
+    PlainDictEntry,
+    ProgressEntry,
+    ScalerEntry,
+    Stateful,
+    StreamEntry,
+)
+from hardy.state.source import Sections, StateSource
+from hardy.tensors import is_finite
+
+
+@dataclass(frozen=True)
+class Captured:
+    """The state as JSON trees and named tensors. The tensors are still the live ones."""
+
+    replicated: Sections
+    replicated_tensors: dict[str, torch.Tensor]
+    own: Sections | None
+    """What only this rank holds, if anything."""
+    own_tensors: dict[str, torch.Tensor]
+    stable: set[str]
+    """Tensors that change only under the state lock."""
+    weights: set[str]
+    """Tensors that must be finite for the checkpoint to be worth keeping."""
+
+
+@dataclass(frozen=True)
+class LoadedState:
+    """What was read from a source for each entry, and has not been applied yet."""
+
+    sections: list[Sections]
+
+
+@dataclass(slots=True)
+class Backup:
+    entries: list[Entry]
+    copies: list[Any]
+
+    def restore(self) -> None:
+        for entry, copied in zip(self.entries, self.copies, strict=True):
+            entry.revert(copied)
+
+
+class StateRegistry:
+    def __init__(
+        self,
+        context: RunContext,
+        attributes: Attributes,
+        lock: StateLock,
+        *,
+        optimizers: list[Optimizer],
+        schedulers: ReplayableSchedulers,
+        scaler: Stateful,
+        stream: HasPosition | None,
+        is_data_sharded: bool,
+    ) -> None:
+        self._rank, self._device = context.peers.rank, context.device
+        self.attributes, self.lock, self.buffers = attributes, lock, Buffers(attributes)
+        self.parameters = list(attributes.parameters().values())
+        self._modules = AttributesEntry(attributes, self.buffers)
+        self._generators = GeneratorsEntry(attributes)
+        optimizer_states = [OptimizerState(optimizer) for optimizer in optimizers]
+        # A tensor that several entries hold is stored once, under the first of them.
+        self.entries = [
+            self._modules,
+            self._generators,
+            PlainDictEntry("state", Placement.REPLICATED, attributes),
+            PlainDictEntry("rank_state", Placement.PER_RANK, attributes),
+            ProgressEntry(context.progress),
+            StreamEntry(Placement.REPLICATED, stream, in_use=not is_data_sharded),
+            StreamEntry(Placement.PER_RANK, stream, in_use=is_data_sharded),
+            ScalerEntry(scaler),
+            OptimizersEntry(optimizer_states, schedulers, attributes),
+            OptimizerShardsEntry(optimizer_states, attributes),
+        ]
+        self._to_undo = {undo: [entry for entry in self.entries if undo in entry.undoes] for undo in Undo}
+        self._step_backup: Backup | None = None
+        # Such as a mask of -inf.
+        self._never_finite = {name for name, tensor in self._weights().items() if not is_finite(tensor)}
+
+    def refresh(self) -> None:
+        """Look at the trainer's attributes again, after something that may have added to them."""
+        self.buffers.refresh()
+        self.parameters = list(self.attributes.parameters().values())
+        for entry in self.entries:
+            entry.refresh()
+
+    def has_own_part(self) -> bool:
+        """Whether this rank holds state that no other has, so that no single rank can save for all."""
+        return any(
+            entry.placement is not Placement.REPLICATED and not entry.is_empty() for entry in self.entries
+        )
+
+    def eval_mode(self) -> AbstractContextManager[None]:
+        return self._modules.eval_mode()
+
+    def bad_weights(self) -> list[str]:
+        """The parameters and buffers that have stopped being finite."""
+        return [
+            n
+            for n, tensor in self._weights().items()
+            if n not in self._never_finite and not is_finite(tensor)
+        ]
+
+    def _weights(self) -> dict[str, torch.Tensor]:
+        return {
+            name: tensor
+            for name, tensor in (self.attributes.buffers() | self.attributes.parameters()).items()
+            if tensor is not None and not nn.parameter.is_lazy(tensor) and not tensor.is_meta
+        }
+
+    # Undoing
+
+    def backup(self, undo: Undo) -> Backup:
+        entries = self._to_undo[undo]
+        return Backup(entries, [entry.backup(undo) for entry in entries])
+
+    def begin_step(self) -> None:
+        """Back up what the user's code may change. Follow it with `keep_step` or `undo_step`."""
+        self.lock.acquire()
+        try:
+            self._step_backup = self.backup(Undo.STEP)
+        finally:
+            self.lock.release()
+
+    def keep_step(self) -> None:
+        """Drop the step's backup. The caller holds the state lock."""
+        self._step_backup = None
+
+    def undo_step(self) -> None:
+        if self._step_backup is not None:
+            self.lock.acquire()  # Or a rescue could read buffers whose restoring is only queued.
+            try:
+                self._step_backup.restore()
+                self._step_backup = None
+            finally:
+                self.lock.release()
+
+    # Saving
+
+    def capture(self, *, before_step: bool = False) -> Captured:
+        """Encode the state. With `before_step`, leave out what a step in flight has done, as a rescue must."""
+        backup = self._step_backup if before_step else None
+        copies = dict(zip(backup.entries, backup.copies, strict=True)) if backup else {}
+        replicated: Sections = {}
+        own: Sections = {}
+        encoder, own_encoder, stable = Encoder(), Encoder(prefix=f"rank{self._rank}."), set[str]()
+        has_own_part = self.has_own_part()
+        for entry in self.entries:
+            if (is_replicated := entry.placement is Placement.REPLICATED) or has_own_part:
+                sections, into = (replicated, encoder) if is_replicated else (own, own_encoder)
+                known = len(into.tensors)
+                sections |= entry.encode(into.encode, copies.get(entry))
+                if entry.is_stable:
+                    stable.update(islice(into.tensors, known, None))
+        weights = (self._weights().keys() - self._never_finite) & encoder.tensors.keys()
+        return Captured(replicated, encoder.tensors, own or None, own_encoder.tensors, stable, weights)
+
+    # Restoring
+
+    def read(self, source: StateSource) -> LoadedState:
+        """Read and check a state. Weights and optimizer state are filled in place; the rest waits for `apply`."""
+        own = source.ranks[self._rank] if self._rank < len(source.ranks) else None
+        wanted, targets = [], Targets()
+        try:
+            for entry in self.entries:
+                saved = source.replicated if entry.placement is Placement.REPLICATED else own
+                sections, tensors = ({}, {}) if saved is None else entry.select(saved, source)
+                wanted.append(sections)
+                targets |= tensors
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            raise DamagedCheckpoint(
+                f"it does not hold a trainer's state ({type(error).__name__}: {error})"
+            ) from None
+        return LoadedState(source.load(wanted, targets, self._device))
+
+    def apply(self, loaded: LoadedState, config_changed: bool) -> list[str]:
+        """Finish a restore, and return remarks for the user. The caller holds the state lock."""
+        pairs = zip(self.entries, loaded.sections, strict=True)
+        remarks = [remark for entry, sections in pairs for remark in entry.load(sections, config_changed)]
+        self.refresh()
+        return remarks
+
+    def load_pending(self) -> list[str]:
+        """Restore attributes that `on_fit_start` has only now created. Returns those that are still missing."""
+        return self._modules.load_pending() + self._generators.load_pending()

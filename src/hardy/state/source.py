@@ -1,0 +1,42 @@
+"""Where a state is restored from. A checkpoint folder is one such source, and memory could be another."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    import torch
+
+Sections = dict[str, Any]
+"""Parts of the state, by the key under which they are stored."""
+
+
+class StateSource(Protocol):
+    """A captured state, as encoded by `state/codec.py`: JSON trees that refer to tensors by key."""
+
+    @property
+    def replicated(self) -> Sections: ...
+
+    @property
+    def ranks(self) -> Sequence[Sections | None]:
+        """Each rank's own sections. Empty if no rank had any."""
+
+    def shape_of(self, key: str) -> list[int]: ...
+
+    def load(self, tree: Any, into: "Mapping[str, torch.Tensor]", device: "torch.device") -> Any:
+        """Decode a tree. Tensors in `into`, by key, are filled in place. Others from a GPU go to `device`."""
+
+
+def tensor_key(node: Any) -> str | None:
+    """The key of the tensor that a node stands for, if it stands for one."""
+    return node.get("is", "") if isinstance(node, dict) and node.get("$") == "tensor" else None
+
+
+def tensor_keys(tree: Any) -> Iterator[str]:
+    """The tensors that a tree refers to."""
+    stack = [tree]
+    while stack:
+        node = stack.pop()
+        if (key := tensor_key(node)) is not None:
+            yield key
+        elif isinstance(node, dict | list):
+            stack += node.values() if isinstance(node, dict) else node

@@ -1,0 +1,44 @@
+"""Finding what the trainer and its modules hold that no checkpoint does."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from hardy import compat
+from hardy.state.attributes import PLAIN_DICTS, Attributes
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+
+class UnsavedValue(NamedTuple):
+    path: str
+    """Of its module, such as `model.norm`. Empty for the trainer's own."""
+    name: str
+    value: Any
+
+    @property
+    def label(self) -> str:
+        return f"self.{self.path}.{self.name}" if self.path else f"self.{self.name}"
+
+
+def saved_ids(attributes: Attributes) -> set[int]:
+    """The identities of the objects that a checkpoint holds."""
+    plain = [attributes.namespace[name] for own in PLAIN_DICTS for name in (own, *attributes.aliases(own))]
+    tensors = [*attributes.parameters().values(), *filter(torch.is_tensor, attributes.buffers().values())]
+    return set(map(id, [*attributes.stateful().values(), *attributes.managed, *plain, *tensors]))
+
+
+def find_unsaved(attributes: Attributes, modules: Iterable[tuple[str, nn.Module]]) -> Iterator[UnsavedValue]:
+    """The unsaved attributes of the trainer and of these modules, and the modules' non-persistent buffers."""
+    saved, stateful = saved_ids(attributes), attributes.stateful()
+    for name, value in attributes.namespace.items():
+        if name not in stateful and id(value) not in saved:
+            yield UnsavedValue("", name, value)
+    for path, module in modules:
+        for name, value in vars(module).items():
+            if name not in _MODULE_INTERNALS and id(value) not in saved:
+                yield UnsavedValue(path, name, value)
+        for name in compat.non_persistent_buffers_of(module):
+            yield UnsavedValue(path, name, compat.buffers_of(module).get(name))

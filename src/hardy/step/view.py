@@ -1,0 +1,23 @@
+"""What the trainer's properties show of a running job."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.optim import Optimizer
+
+from hardy.progress import Progress
+from hardy.step.outputs import LoggedValues
+
+
+@dataclass
+class TrainerView:
+    """The trainer reads it, and the loop keeps it current."""
+
+    progress: Progress = field(default_factory=Progress)
+    log: LoggedValues = field(default_factory=LoggedValues)
+    has_data: bool = False
+    steps_per_epoch: int | None = None
+    total_steps: int | None = None
+    optimizers: list[Optimizer] = field(default_factory=list)
+    step_outputs: list[dict[str, Any]] = field(default_factory=list)
+    val_name: str | None = None

@@ -1,0 +1,45 @@
+"""Walking, copying and checking nested values that hold tensors."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+_IMMUTABLE = (int, float, str, bool, bytes, type(None))
+
+
+def tensors_in(data: Any) -> Iterator[torch.Tensor]:
+    if isinstance(data, torch.Tensor):
+        yield data
+    elif isinstance(data, Mapping | list | tuple):
+        for item in data.values() if isinstance(data, Mapping) else data:
+            yield from tensors_in(item)
+
+
+def deep_copy(value: Any) -> Any:
+    """`deepcopy`, but quick for the usual things, and able to copy a tensor that has a gradient."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if kind is dict:
+        return {key: item if type(item) in _IMMUTABLE else deep_copy(item) for key, item in value.items()}
+    if kind is list or kind is tuple:
+        return kind(item if type(item) in _IMMUTABLE else deep_copy(item) for item in value)
+    return value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
+
+
+def copy_tensors(value: Any) -> Any:
+    """Copy the tensors in a value, and share its other objects."""
+    if type(value) is dict:
+        return {key: copy_tensors(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(copy_tensors, value))
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    if tensor.layout is not torch.strided or not tensor.is_floating_point() or tensor.element_size() == 1:
+        return True
+    # A sum needs no temporary. Only when it overflows is the slow way needed.
+    return bool(tensor.detach().sum().isfinite()) or bool(tensor.isfinite().all())

@@ -1,0 +1,74 @@
+"""The decisions that are pure functions."""
+
+import math
+from dataclasses import replace
+
+import pytest
+
+from hardy.config.settings import FaultSettings
+from hardy.distributed.deadlines import Pace, may_be_waiting, pace_and_timeout
+from hardy.faults.classification import Action
+from hardy.faults.failures import ErrorKind, Failure
+from hardy.progress import Phase
+from hardy.step.errors import StepError
+from hardy.step.retries import Recovery, choose_recovery
+
+RETRY, SPLIT, SKIP = Recovery.RETRY, Recovery.SPLIT, Recovery.SKIP
+LIMITS = FaultSettings(retries=2, sample_timeout=10, step_timeout=20, stall_timeout=30)
+
+
+def error(kind, action=Action.RETRY, rank=0, indices=()):
+    return StepError(Failure(kind, "summary"), rank, list(indices), action)
+
+
+@pytest.mark.parametrize(
+    "failed, changes, expected",
+    [
+        (error(ErrorKind.EXCEPTION), {}, [RETRY, RETRY, SKIP]),
+        (error(ErrorKind.EXCEPTION), {"retries": 0}, [SKIP]),
+        (error(ErrorKind.EXCEPTION, Action.SKIP), {}, [SKIP]),
+        (error(ErrorKind.NONFINITE_LOSS), {}, [RETRY, SKIP]),
+        (error(ErrorKind.NONFINITE_GRADIENT), {"retries": 0}, [SKIP]),
+        (error(ErrorKind.OUT_OF_MEMORY), {}, [RETRY, RETRY, SKIP]),
+        (error(ErrorKind.OUT_OF_MEMORY), {"split_on_oom": True}, [RETRY, SPLIT, SPLIT, SPLIT]),
+    ],
+)
+def test_what_follows_each_failed_try(failed, changes, expected):
+    limits, tries = replace(LIMITS, **changes), range(1, len(expected) + 1)
+    assert [choose_recovery(failed, number, limits, can_split=True) for number in tries] == expected
+
+
+def test_a_batch_that_cannot_be_split_further_is_skipped():
+    limits = replace(LIMITS, split_on_oom=True)
+    assert choose_recovery(error(ErrorKind.OUT_OF_MEMORY), 3, limits, can_split=False) is SKIP
+
+
+def test_the_vote_keeps_the_cause_and_not_its_effect_on_other_ranks():
+    cause = error(ErrorKind.NONFINITE_LOSS, rank=1, indices=[7])
+    effect = error(ErrorKind.NONFINITE_GRADIENT, rank=0, indices=[1, 2])
+    assert cause.merged(effect) == effect.merged(cause) == cause
+    assert cause.merged(replace(cause, rank=2, indices=[9])).indices == [7, 9]
+
+
+@pytest.mark.parametrize(
+    "phase, stack, first_step_timeout, expected",
+    [
+        (Phase.FORWARD, ["train.py"], None, (Pace.STEPPING, 20)),
+        (Phase.FORWARD, [], math.inf, (Pace.SLOW, 30)),
+        (Phase.FORWARD, [], 25, (Pace.SLOW, 25)),
+        (Phase.FORWARD, ["train.py", "<frozen importlib._bootstrap>"], None, (Pace.PREPARING, 30)),
+        (Phase.FORWARD, ["train.py", "/usr/lib/python3/pdb.py"], None, (Pace.PREPARING, math.inf)),
+        (Phase.DATA, [], None, (Pace.PREPARING, 10)),
+        (Phase.REDUCE, [], None, (Pace.WAITING, 20)),
+        (Phase.VALIDATION, [], None, (Pace.SLOW, 30)),
+    ],
+)
+def test_the_deadline_of_each_kind_of_work(phase, stack, first_step_timeout, expected):
+    assert pace_and_timeout(phase, stack, first_step_timeout, LIMITS) == expected
+
+
+def test_a_rank_is_not_blamed_while_another_does_slower_work():
+    assert may_be_waiting(Pace.WAITING, Pace.STEPPING, has_unvoted_error=False)
+    assert not may_be_waiting(Pace.STEPPING, Pace.STEPPING, has_unvoted_error=False)
+    assert not may_be_waiting(Pace.WAITING, Pace.SLOW, has_unvoted_error=True)
+    assert may_be_waiting(Pace.WAITING, Pace.PREPARING, has_unvoted_error=True)
