@@ -1,6 +1,6 @@
 """What hardy costs while nothing goes wrong, with every protection on, against plain PyTorch.
 
-    python benchmarks/overhead.py [steps] [loading] [resume] [memory]
+    python benchmarks/overhead.py [steps] [floor] [loading] [resume] [memory]
 
 The two sides take turns in the same processes, and each ratio is the median over the rounds.
 """
@@ -9,19 +9,21 @@ import contextlib
 import io
 import multiprocessing
 import os
+import random
 import signal
 import statistics
 import sys
 import tempfile
 import time
 
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_collate
 
 import hardy
 
@@ -155,6 +157,45 @@ def steps():
             )
 
 
+def shortest_protected_loop(model, data, batch_size, steps, file):
+    """Only the library calls that hardy's protections make in a step, without a DataLoader or any of hardy."""
+
+    def seed(key):
+        torch.default_generator.manual_seed(key)
+        np.random.seed(key)
+        random.seed(key)
+
+    parameters, order = list(model.parameters()), torch.randperm(len(data)).tolist()
+    optimizer, marks = torch.optim.AdamW(parameters), []
+    for step in range(steps):
+        os.pwrite(file.fileno(), b"%-20d" % step, 0)
+        seed(0)
+        samples = [data[index] for index in order[step * batch_size : (step + 1) * batch_size]]
+        _ = torch.default_generator.get_state().numpy().tobytes(), np.random.random(), random.random()
+        inputs, labels = default_collate(samples)
+        seed(step)
+        marks.append(time.perf_counter())
+        loss = F.cross_entropy(model(inputs), labels)
+        loss.backward()
+        _ = float(loss.detach()), list(map(float, torch._foreach_norm([p.grad for p in parameters])))
+        optimizer.step()
+        for parameter in parameters:
+            parameter.grad = None
+        os.pwrite(file.fileno(), b"%-20d" % -1, 0)
+    return marks
+
+
+def floor():
+    data, pairs = Vectors(32 * 800), []
+    with tempfile.TemporaryFile() as file:
+        for _ in range(21):
+            bare = pace(bare_loop(mlp(256), data, 32, 800))
+            pairs.append((pace(shortest_protected_loop(mlp(256), data, 32, 800, file)), bare))
+    report(
+        "Tiny MLP, the protections' library calls alone", pairs, "", lambda seconds: f"{seconds * 1e3:.2f} ms"
+    )
+
+
 class OnlyLoads(Timed):
     def training_step(self, batch):
         self.marks.append(time.perf_counter())
@@ -233,6 +274,6 @@ def memory():
 if __name__ == "__main__":
     torch.set_num_threads(1)
     print("| Case | hardy | Plain PyTorch | Ratio (range) | Target |\n|---|---|---|---|---|", flush=True)
-    for part in (steps, loading, resume, memory):
+    for part in (steps, floor, loading, resume, memory):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()

@@ -6,6 +6,7 @@ every other thread, and so the rescue of a rank whose stream is stuck.
 
 import copy
 import inspect
+import math
 from abc import ABC
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -53,21 +54,26 @@ class Readback:
     """Numbers on their way to the host, in one transfer."""
 
     def __init__(self, numbers: Sequence[Number]) -> None:
-        remote = [n for n in numbers if isinstance(n, torch.Tensor) and not n.is_cpu]
-        self._local = [None if isinstance(n, torch.Tensor) and not n.is_cpu else float(n) for n in numbers]
-        self.is_remote = bool(remote)
-        self._download = Download([torch.stack([n.reshape(()).double() for n in remote])]) if remote else None
+        self._values: list[float] = []
+        self._remote: dict[int, torch.Tensor] = {}
+        for place, number in enumerate(numbers):
+            if isinstance(number, torch.Tensor) and not number.is_cpu:
+                self._remote[place], number = number.reshape(()).double(), math.nan
+            self._values.append(float(number))
+        self.is_remote = bool(self._remote)
+        self._download = Download([torch.stack(list(self._remote.values()))]) if self._remote else None
 
     def wait(self) -> list[float]:
-        return self._merged(self._download.wait() if self._download else [])
+        return self._merged(self._download.wait()) if self._download else self._values
 
     def collect(self) -> list[float]:
         """As `Download.collect`."""
-        return self._merged(self._download.collect() if self._download else [])
+        return self._merged(self._download.collect()) if self._download else self._values
 
     def _merged(self, downloaded: list[torch.Tensor]) -> list[float]:
-        remote = iter(downloaded[0].tolist() if downloaded else ())
-        return [next(remote) if number is None else number for number in self._local]
+        for place, number in zip(self._remote, downloaded[0].tolist(), strict=True):
+            self._values[place] = number
+        return self._values
 
 
 class _Movable(ABC):  # noqa: B024

@@ -28,7 +28,9 @@ def python(request, env):
     os.environ.update(env, PYTHONPATH=request["source"])
     multiprocessing.set_start_method("fork", force=True)
     sys.path[0] = request["source"]
-    os.write(1, f"Imported {import_module('hardy').__file__}\n".encode())  # In one piece: ranks share the log.
+    os.write(
+        1, f"Imported {import_module('hardy').__file__}\n".encode()
+    )  # In one piece: ranks share the log.
     words = request["words"]
     if words[0] == "-m":
         sys.argv = words[1:]

@@ -1,10 +1,10 @@
 """The batches of a loader with a map-style dataset."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -23,14 +23,18 @@ from hardy.errors import Failed, HardyError
 from hardy.faults.failures import Failure
 from hardy.progress import Phase
 
+_PLANNED_AT_ONCE = 32
+"""Without workers nothing needs planning ahead. But code that runs once a step finds the CPU's caches cold."""
 
-@dataclass
+
+@dataclass(slots=True)
 class _Planned:
     """A step that is being prefetched. The first load uses up its pending batches."""
 
     samples: int
     slots: list[Slot]
-    pending_batches: list[PendingBatch]
+    tasks: Sequence[Task] = ()
+    pending_batches: Sequence[PendingBatch] = ()
     error: HardyError | None = None
 
 
@@ -57,6 +61,8 @@ class MapStyleSource:
         self._sampler = loader.sampler if self._by_sample or self._is_unbatched else loader.batch_sampler
         self._lanes = count()
         self._history = SamplerHistory(self._sampler)
+        # The user's own sampler may depend on the steps so far.
+        self._planned_at_once = _PLANNED_AT_ONCE if order.is_replaced(self._sampler) else 0
         size = order.length(self._sampler)
         self._drops_last = self._by_sample and loader.drop_last
         steps = size and (size + (0 if self._drops_last else self.advance - 1)) // self.advance
@@ -73,16 +79,13 @@ class MapStyleSource:
         # Validation has no epochs: the same seeds every time, and its own skips each time.
         pass_number = epoch if self._name == "train" else self._context.progress.step
         plans, ahead = self._plan(epoch, cursor), deque[_Planned]()
-        under_way = 0
+        under_way, can_be_cut = 0, not self._pad and not self._is_unbatched
+        peek_next = partial(self._peek, ahead)
         try:
             while True:
-                while (not ahead or under_way <= self._samples.workers.prefetch) and (
-                    new := next(plans, None)
-                ):
-                    tasks = (Task(epoch, key, slot.positions, slot.indices) for slot in new.slots)
-                    new.pending_batches = [
-                        self._samples.submit(task, next(self._lanes), pass_number) for task in tasks
-                    ]
+                wanted = self._samples.workers.prefetch or (0 if ahead else self._planned_at_once)
+                while under_way <= wanted and (new := next(plans, None)):
+                    self._submit(new, epoch, key, pass_number)
                     ahead.append(new)
                     under_way += len(new.slots) or 1
                 planned = ahead.popleft() if ahead else None
@@ -91,13 +94,18 @@ class MapStyleSource:
                     planned = self._with_other_shards(planned)
                 if planned is None:
                     return
-                indices = [index for slot in planned.slots for index in slot.indices]
+                indices = list(chain.from_iterable([slot.indices for slot in planned.slots]))
                 load = partial(self._load, planned, epoch, key, pass_number)
-                can_be_cut = not self._pad and not self._is_unbatched
-                yield Batch(planned.samples, indices, load, can_be_cut, peek_next=partial(self._peek, ahead))
+                yield Batch(planned.samples, indices, load, can_be_cut, peek_next=peek_next)
         finally:
             if not self._loader.persistent_workers:  # New ones see what the hooks did to the dataset.
                 self.close()
+
+    def _submit(self, planned: _Planned, epoch: int, key: int, pass_number: int) -> None:
+        planned.tasks = [Task(epoch, key, slot.positions, slot.indices) for slot in planned.slots]
+        planned.pending_batches = [
+            self._samples.submit(task, next(self._lanes), pass_number) for task in planned.tasks
+        ]
 
     def _peek(self, ahead: deque[_Planned]) -> Any:
         return (
@@ -117,7 +125,7 @@ class MapStyleSource:
         every = self._context.peers.gather("shard", planned and planned.samples)
         if every.count(None) >= (1 if self._pad else len(every)):
             return None
-        planned = planned or _Planned(0, [], [])
+        planned = planned or _Planned(0, [])
         planned.samples = sum(samples or 0 for samples in every)
         planned.slots = [s._replace(number=s.number * len(every) + self._own_rank) for s in planned.slots]
         return planned
@@ -145,27 +153,25 @@ class MapStyleSource:
                 else:
                     samples = sum(len(batch) for batch in taken)
                     slots = split_batches(taken, position, self._data_rank, self._pad)
-                yield _Planned(samples, slots, [])
+                yield _Planned(samples, slots)
                 position += samples
         except Exception as error:
             where = f"The {self._name} sampler raised an error at position {reached} of epoch {epoch}."
-            yield _Planned(0, [], [], Failed(f"{where}\n{Failure.of(error).full_text}"))
+            yield _Planned(0, [], error=Failed(f"{where}\n{Failure.of(error).full_text}"))
 
     def _load(self, planned: _Planned, epoch: int, key: int, pass_number: int, pieces: int) -> Loaded:
         if planned.error:
             raise planned.error
-        slots = (
-            planned.slots if pieces == 1 else [part for slot in planned.slots for part in cut(slot, pieces)]
-        )
-        pending_batches, planned.pending_batches = planned.pending_batches if pieces == 1 else [], []
-        loaded = Loaded([], [])
-        for number, slot in enumerate(slots):
-            task = Task(epoch, key, slot.positions, slot.indices)
-            pending = (
-                pending_batches[number]
-                if pending_batches
-                else self._samples.submit(task, next(self._lanes), pass_number)
+        if pieces > 1:
+            planned.pending_batches = ()
+            planned = _Planned(
+                planned.samples, [part for slot in planned.slots for part in cut(slot, pieces)]
             )
+        if not planned.pending_batches:
+            self._submit(planned, epoch, key, pass_number)
+        pending_batches, planned.pending_batches = planned.pending_batches, ()
+        loaded = Loaded([], [])
+        for slot, task, pending in zip(planned.slots, planned.tasks, pending_batches, strict=True):
             data, kept, drops = self._samples.load(task, pending, pass_number)
             loaded.drops.extend(drops)
             if kept.positions:

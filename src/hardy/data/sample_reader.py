@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate, get_worker_info
@@ -160,7 +161,7 @@ class SampleReader:
 
     def _load_each(self, task: Task, mark: Mark) -> tuple[list[Any], list[SampleError]]:
         self._seeds = self._seeds or SampleSeeds()
-        samples, errors = self._seeds.load(lambda seed: self._load_seeded(task, mark, seed))
+        samples, errors = self._seeds.load(partial(self._load_seeded, task, mark))
         if errors and task.mode is Mode.LOAD:
             # Where any read may fail, a retry of the whole batch might never succeed.
             good = (

@@ -31,20 +31,23 @@ class SampleSeeds:
         self._generators = dict(_GENERATORS)
         if gpu := seeds.gpu_generator():
             self._generators[gpu.manual_seed] = lambda: gpu.get_state().numpy().tobytes()
-        self._untouched = {seed: (seed(0), look())[1] for seed, look in self._generators.items()}
+        self._watched = [(seed, look, (seed(0), look())[1]) for seed, look in self._generators.items()]
+        """Those not seen in use, each with where it stands after `seed(0)`."""
 
     def load(self, load_batch: Callable[[Seed | None], T]) -> T:
         """Load a batch. `load_batch` must call what it is given with each sample's key, just before that sample."""
         if self._used is None:
             return self._load_first(load_batch)
-        watched = [seed for seed in self._generators if seed not in self._used]
-        for seed in watched:
+        for seed, _, _ in self._watched:
             seed(0)
         batch = load_batch(self._seed_used if self._used else None)
-        if moved := {seed for seed in watched if self._generators[seed]() != self._untouched[seed]}:
-            self._used |= moved
+        if moved := [seed for seed, look, untouched in self._watched if look() != untouched]:
+            self._mark_used(self._used.union(moved))
             return self.load(load_batch)
         return batch
+
+    def _mark_used(self, used: set[Seed]) -> None:
+        self._used, self._watched = used, [entry for entry in self._watched if entry[0] not in used]
 
     def _seed_used(self, key: int) -> None:
         for seed in self._used or ():
@@ -69,5 +72,5 @@ class SampleSeeds:
 
         batch = load_batch(seed_all)
         note_last_sample()
-        self._used = used
+        self._mark_used(used)
         return batch

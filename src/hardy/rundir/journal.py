@@ -12,6 +12,7 @@ Row = dict[str, Any]
 
 _SEGMENT_BYTES = 256 * 1024
 _MOST_PENDING_ROWS = 200_000
+_encode = json.JSONEncoder(default=str).encode  # `json.dumps` would make an encoder for each row.
 
 
 class Journal:
@@ -34,7 +35,7 @@ class Journal:
             rows = self._pending[:]
             if not rows:
                 return
-            data = "".join(json.dumps(row, default=str) + "\n" for row in rows).encode()
+            data = "".join(_encode(row) + "\n" for row in rows).encode()
             name = f"{self._stem}-{self._segment:05}.jsonl"
             if self._folder.is_local:
                 self._append(name, data, sync)

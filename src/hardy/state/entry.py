@@ -1,7 +1,7 @@
 """What every part of the training state implements. To add one, subclass `Entry` and list it in the registry."""
 
 from collections.abc import Callable
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ class Placement(Enum):
     """Divided over the ranks, and divided anew for another world size."""
 
 
-class Undo(Enum):
+class Undo(IntEnum):
     """What a backup is for."""
 
     STEP = auto()

@@ -15,7 +15,7 @@ from hardy.tensors import tensors_in
 from hardy.transfers import Number
 
 
-@dataclass
+@dataclass(slots=True)
 class Trial:
     report: StepReport = field(default_factory=StepReport)
     outputs: list[tuple[MicroBatch, Output]] = field(default_factory=list)
