@@ -32,7 +32,7 @@ def test_the_step_sees_the_same_samples_seeds_and_weights(desk, ranks, args, ste
     trained = desk.train(*args, *EVERY_CHECKPOINT, "trainer.max_epochs=2", ranks=ranks)
     replayed = desk.replay("--step", step, expect=0)
     assert rows(replayed, step) == rows(trained, step) != []
-    assert "this step's own." in replayed.log
+    assert ", the ones that this step used." in replayed.log
     assert "Nothing fails." in replayed.log
 
 
@@ -41,7 +41,7 @@ def test_the_batch_is_the_same_with_no_checkpoint_near(desk, loader):
     trained = desk.train(f"loader={loader}", "trainer.max_epochs=4", "trainer.checkpoint.keep=1")
     replayed, unlike = desk.replay("--step", 8, expect=0), ("loss", "epochs")
     assert rows(replayed, 8, without=unlike) == rows(trained, 8, without=unlike) != []
-    assert "8 step(s) earlier. They are not this step's own" in replayed.log
+    assert "8 step(s) earlier. They are not the ones that this step used" in replayed.log
 
 
 def test_a_step_is_replayed_at_the_world_size_that_it_had(desk):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from hardy.config.settings import FaultSettings
-from hardy.distributed.deadlines import Pace, may_be_waiting, pace_and_timeout
+from hardy.distributed.deadlines import TimeoutClass, choose_timeout, may_be_waiting
 from hardy.faults.classification import Action
 from hardy.faults.failures import ErrorKind, Failure
 from hardy.progress import Phase
@@ -53,22 +53,22 @@ def test_the_vote_keeps_the_cause_and_not_its_effect_on_other_ranks():
 @pytest.mark.parametrize(
     "phase, stack, first_step_timeout, expected",
     [
-        (Phase.FORWARD, ["train.py"], None, (Pace.STEPPING, 20)),
-        (Phase.FORWARD, [], math.inf, (Pace.SLOW, 30)),
-        (Phase.FORWARD, [], 25, (Pace.SLOW, 25)),
-        (Phase.FORWARD, ["train.py", "<frozen importlib._bootstrap>"], None, (Pace.PREPARING, 30)),
-        (Phase.FORWARD, ["train.py", "/usr/lib/python3/pdb.py"], None, (Pace.PREPARING, math.inf)),
-        (Phase.DATA, [], None, (Pace.PREPARING, 10)),
-        (Phase.REDUCE, [], None, (Pace.WAITING, 20)),
-        (Phase.VALIDATION, [], None, (Pace.SLOW, 30)),
+        (Phase.FORWARD, ["train.py"], None, (TimeoutClass.STEPPING, 20)),
+        (Phase.FORWARD, [], math.inf, (TimeoutClass.SLOW, 30)),
+        (Phase.FORWARD, [], 25, (TimeoutClass.SLOW, 25)),
+        (Phase.FORWARD, ["train.py", "<frozen importlib._bootstrap>"], None, (TimeoutClass.PREPARING, 30)),
+        (Phase.FORWARD, ["train.py", "/usr/lib/python3/pdb.py"], None, (TimeoutClass.PREPARING, math.inf)),
+        (Phase.DATA, [], None, (TimeoutClass.PREPARING, 10)),
+        (Phase.REDUCE, [], None, (TimeoutClass.WAITING, 20)),
+        (Phase.VALIDATION, [], None, (TimeoutClass.SLOW, 30)),
     ],
 )
 def test_the_deadline_of_each_kind_of_work(phase, stack, first_step_timeout, expected):
-    assert pace_and_timeout(phase, stack, first_step_timeout, LIMITS) == expected
+    assert choose_timeout(phase, stack, first_step_timeout, LIMITS) == expected
 
 
 def test_a_rank_is_not_blamed_while_another_does_slower_work():
-    assert may_be_waiting(Pace.WAITING, Pace.STEPPING, has_unvoted_error=False)
-    assert not may_be_waiting(Pace.STEPPING, Pace.STEPPING, has_unvoted_error=False)
-    assert not may_be_waiting(Pace.WAITING, Pace.SLOW, has_unvoted_error=True)
-    assert may_be_waiting(Pace.WAITING, Pace.PREPARING, has_unvoted_error=True)
+    assert may_be_waiting(TimeoutClass.WAITING, TimeoutClass.STEPPING, has_unvoted_error=False)
+    assert not may_be_waiting(TimeoutClass.STEPPING, TimeoutClass.STEPPING, has_unvoted_error=False)
+    assert not may_be_waiting(TimeoutClass.WAITING, TimeoutClass.SLOW, has_unvoted_error=True)
+    assert may_be_waiting(TimeoutClass.WAITING, TimeoutClass.PREPARING, has_unvoted_error=True)

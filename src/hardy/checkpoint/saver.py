@@ -79,7 +79,7 @@ class Saver:
     def is_due_by_steps(self) -> bool:
         return self._progress.part == 0 and self._schedule.is_due_at(self._progress.step)
 
-    def needs_attention(self) -> bool:
+    def is_due_or_has_failed(self) -> bool:
         """Whether a save has failed, or it is time for one. Rank 0 decides, and the vote tells the others."""
         if self._peers.rank or (self._thread is not None and self._thread.is_alive()):
             return False

@@ -21,7 +21,7 @@ class SaveReason(StrEnum):
     STEPS = "steps"
     TIME = "time"
     BEST = "best"
-    CAUTION = "caution"
+    PRECAUTION = "caution"
     """Before a step or a validation that may have killed an earlier attempt."""
     STOP = "stop"
     LAST = "last"
@@ -80,6 +80,6 @@ class SaveSchedule:
         self._announced = self.interval
         return (
             f"Saving every {format_duration(self.interval)}: a save pauses training for {format_duration(pause)} "
-            f"and is durable {format_duration(writing)} later, and {self._failures} attempt(s) have crashed in "
+            f"and takes {format_duration(writing)} more to write, and {self._failures} attempt(s) have crashed in "
             f"{format_duration(uptime)}."
         )

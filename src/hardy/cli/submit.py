@@ -18,13 +18,14 @@ from hardy.launch.schedulers import sge, slurm
 from hardy.launch.schedulers.script import JobRequest
 from hardy.text import printable
 
+_SCHEDULERS = {"slurm": slurm, "sge": sge}
 _RAW_FLAGS = ("--option", "--run-option")
 _CLEARS_ENVIRONMENT = {"-e", "--cleanenv", "-C", "--containall", "--compat"}
 
 
 def main(argv: Sequence[str]) -> int:
     arguments = _parser().parse_args(_join_raw_values(argv))
-    scheduler = slurm if arguments.scheduler == "slurm" else sge
+    scheduler = _SCHEDULERS[arguments.scheduler]
     request = _request(arguments)
     text = scheduler.script(request)
     if arguments.print:
@@ -54,9 +55,9 @@ def _parser() -> argparse.ArgumentParser:
         description="Queue a job that requeues itself until its run has finished, and print its number.",
     )
     schedulers = parser.add_subparsers(dest="scheduler", required=True)
-    for name, title in (("slurm", "SLURM"), ("sge", "Grid Engine")):
+    for name, scheduler in _SCHEDULERS.items():
         usage = f"hardy submit {name} [options] SCRIPT [its arguments]"
-        _add_options(schedulers.add_parser(name, help=title, usage=usage, allow_abbrev=False), name)
+        _add_options(schedulers.add_parser(name, help=scheduler.TITLE, usage=usage, allow_abbrev=False), name)
     return parser
 
 

@@ -58,7 +58,7 @@ class BatchSources:
             )
         if layout.unit is Unit.STREAM_BATCHES and not keeps_own_state(loader.dataset):
             self._notice(
-                "The training stream has no state_dict that covers it, so a resumed run reads it again from "
+                "The training stream has no usable state_dict, so a resumed run reads it again from "
                 "the start of the epoch, without training, until it is back where it was."
             )
         return self._open("train", loader, layout, pad)

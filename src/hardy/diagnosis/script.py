@@ -43,7 +43,9 @@ def run_script(
     def fit(trainer: Trainer) -> NoReturn:
         with exit_on_error():
             if not sandbox.holds(trainer.run_dir):
-                raise UsageError(f"{type(trainer).__name__} cannot be kept out of {trainer.run_dir}.")
+                raise UsageError(
+                    f"Could not redirect the trainer from {trainer.run_dir} to a scratch folder."
+                )
             instead_of_fit(trainer)
 
     substitute(hardy.config.loading, "load_config", load_redirected)

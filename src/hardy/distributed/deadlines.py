@@ -9,8 +9,8 @@ from hardy.config.settings import FaultSettings
 from hardy.progress import Phase
 
 
-class Pace(IntEnum):
-    """How slow a rank's present work may be. A rank's clock stands still while any other is at a slower pace."""
+class TimeoutClass(IntEnum):
+    """How slow a rank's present work may be. A rank's timeout is paused while any other is in a slower class."""
 
     WAITING = 0
     STEPPING = 1
@@ -24,40 +24,40 @@ _COMPILER_AND_IMPORT_FILES = (*compat.COMPILER_FILES, "importlib._bootstrap>")
 _DEBUGGER_FILES = ("/bdb.py", "/pdb.py", "/pydevd.py")
 
 
-def pace_and_timeout(
+def choose_timeout(
     phase: Phase, stack: Sequence[str], first_step_timeout: float | None, limits: FaultSettings
-) -> tuple[Pace, float]:
+) -> tuple[TimeoutClass, float]:
     """Rate the training thread's work. `stack` has the file of each of its frames, if it has stalled."""
     if any(file.endswith(_DEBUGGER_FILES) for file in stack):
-        return Pace.PREPARING, math.inf
+        return TimeoutClass.PREPARING, math.inf
     if any(file.endswith(_COMPILER_AND_IMPORT_FILES) for file in stack):
-        return Pace.PREPARING, limits.stall_timeout
+        return TimeoutClass.PREPARING, limits.stall_timeout
     if phase is Phase.DATA:
-        return Pace.PREPARING, limits.sample_timeout
+        return TimeoutClass.PREPARING, limits.sample_timeout
     if phase is Phase.REDUCE:
-        return Pace.WAITING, limits.step_timeout
+        return TimeoutClass.WAITING, limits.step_timeout
     if phase in SLOW_PHASES:
-        return Pace.SLOW, limits.stall_timeout
+        return TimeoutClass.SLOW, limits.stall_timeout
     if first_step_timeout is not None:
-        return Pace.SLOW, min(limits.stall_timeout, first_step_timeout)
-    return Pace.STEPPING, limits.step_timeout
+        return TimeoutClass.SLOW, min(limits.stall_timeout, first_step_timeout)
+    return TimeoutClass.STEPPING, limits.step_timeout
 
 
-def may_be_waiting(own: Pace, slowest_other: Pace, has_unvoted_error: bool) -> bool:
+def may_be_waiting(own: TimeoutClass, slowest_other: TimeoutClass, has_unvoted_error: bool) -> bool:
     """Whether this rank may only be waiting for a slower one, so that its time does not count.
 
     A rank that has raised an error does not wait out the others' first step, since they may be blocked by it.
     """
-    return slowest_other > (Pace.SLOW if has_unvoted_error else own)
+    return slowest_other > (TimeoutClass.SLOW if has_unvoted_error else own)
 
 
-def is_slow_work(pace: Pace, timeout: float, limits: FaultSettings) -> bool:
+def is_slow_work(timeout_class: TimeoutClass, timeout: float, limits: FaultSettings) -> bool:
     """Whether the work may hold the GIL for longer than a step, and so silence the heartbeats."""
-    return pace is Pace.SLOW or timeout > max(limits.step_timeout, limits.sample_timeout)
+    return timeout_class is TimeoutClass.SLOW or timeout > max(limits.step_timeout, limits.sample_timeout)
 
 
-def allowed_silence(pace: Pace, timeout: float, limits: FaultSettings) -> float:
+def allowed_silence(timeout_class: TimeoutClass, timeout: float, limits: FaultSettings) -> float:
     """How long the other ranks and the launcher should wait for this rank's next heartbeat."""
-    if is_slow_work(pace, timeout, limits):
+    if is_slow_work(timeout_class, timeout, limits):
         return max(limits.step_timeout, min(timeout, limits.stall_timeout))
     return limits.step_timeout

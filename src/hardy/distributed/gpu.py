@@ -11,6 +11,7 @@ import torch.distributed as dist
 from hardy import compat
 from hardy.cluster import node_name
 from hardy.distributed.stalls import GpuReport, Stage
+from hardy.faults.classification import GpuUnavailable
 from hardy.progress import Phase
 from hardy.transfers import use_device
 
@@ -26,7 +27,7 @@ def open_gpu(device: torch.device) -> None:
         use_device(device)
     except RuntimeError as error:
         if _DRIVER_FAILURES.search(str(error)):
-            raise RuntimeError(f"The GPU cannot be opened: {error}") from error
+            raise GpuUnavailable(f"The GPU cannot be opened: {error}") from error
         raise
 
 

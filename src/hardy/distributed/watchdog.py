@@ -19,11 +19,11 @@ from hardy.distributed.alarm import Alarm
 from hardy.distributed.context import RunContext
 from hardy.distributed.deadlines import (
     SLOW_PHASES,
-    Pace,
+    TimeoutClass,
     allowed_silence,
+    choose_timeout,
     is_slow_work,
     may_be_waiting,
-    pace_and_timeout,
 )
 from hardy.distributed.gpu import GpuMonitor
 from hardy.distributed.links import Link, PeerLost
@@ -42,7 +42,7 @@ _TICKS_FOR_GPU_REPORTS = 20
 
 @dataclass(frozen=True)
 class Heartbeat:
-    pace: Pace = Pace.SLOW
+    timeout_class: TimeoutClass = TimeoutClass.SLOW
     """The slowest among the sender and the ranks behind it."""
     allowed_silence: float = math.inf
     process: ProcessId = field(default_factory=ProcessId)
@@ -156,17 +156,17 @@ class Watchdog:
         """One tick: send a heartbeat, and look at the neighbours and at this rank."""
         activity = self._activity
         has_moved, self._moves = activity.moves != self._moves, activity.moves
-        pace, timeout = self._pace_and_timeout(is_stalled=not has_moved)
+        timeout_class, timeout = self._choose_timeout(is_stalled=not has_moved)
         self._stops.look_for_signals()
         if (self._overdue or self._gpu_reports) and self._rank not in self._gpu_reports:
             self._gpu_reports[self._rank] = self._gpu.report(activity.phase, timeout=4 * self._tick)
-        self._send_heartbeat(pace, timeout)
+        self._send_heartbeat(timeout_class, timeout)
         network_failure = None if has_moved else self._check_network()
         if alarm := self._check_nodes() or network_failure or self._check_neighbours(elapsed):
             return alarm
         if self._overdue:
             return self._blame_by_gpu_reports(*self._overdue)
-        return self._check_own_progress(elapsed, has_moved, pace, timeout)
+        return self._check_own_progress(elapsed, has_moved, timeout_class, timeout)
 
     def _check_nodes(self) -> Alarm | None:
         """Ask the launcher for a lost node. A rank's death closes its sockets, and a node's does not."""
@@ -193,22 +193,30 @@ class Watchdog:
                 error = Crashed(
                     f"Rank {link.rank} has stopped responding: its process is suspended or frozen."
                 )
-                return Alarm(AlarmKind.SILENT, error, link.rank, frozen_process=heard.process)
+                return Alarm(AlarmKind.NO_HEARTBEAT, error, link.rank, frozen_process=heard.process)
         return None
 
     def _check_own_progress(
-        self, elapsed: float, has_moved: bool, pace: Pace, timeout: float
+        self, elapsed: float, has_moved: bool, timeout_class: TimeoutClass, timeout: float
     ) -> Alarm | None:
-        slowest_other = max((heard.pace for heard in self._heard.values()), default=Pace.WAITING)
-        unvoted = self._activity.unvoted_error if pace is Pace.WAITING else None
+        slowest_other = max(
+            (heard.timeout_class for heard in self._heard.values()), default=TimeoutClass.WAITING
+        )
+        unvoted = self._activity.unvoted_error if timeout_class is TimeoutClass.WAITING else None
         has_left_slow_work, self._timeout = self._timeout > timeout, timeout  # As when a compilation ends.
-        if has_moved or has_left_slow_work or may_be_waiting(pace, slowest_other, unvoted is not None):
+        if (
+            has_moved
+            or has_left_slow_work
+            or may_be_waiting(timeout_class, slowest_other, unvoted is not None)
+        ):
             self._stalled = 0.0
             return None
         self._stalled += elapsed
         if unvoted and self._stalled > unvoted.timeout:
-            reason = f"Rank {self._rank} raised an error in a step that has collectives of its own."
-            return Alarm(AlarmKind.STUCK, Crashed(f"{reason}\n{unvoted.text}"))
+            reason = (
+                f"Rank {self._rank} raised an error, and the others wait for it in the step's own collective."
+            )
+            return Alarm(AlarmKind.BLOCKED, Crashed(f"{reason}\n{unvoted.text}"))
         if self._stalled <= timeout:
             return None
         alarm = self._hang_alarm(self._activity.phase, format_duration(timeout))
@@ -237,17 +245,18 @@ class Watchdog:
         blameless = not stall.may_be_the_batch
         return Alarm(AlarmKind.HANG, Crashed(stall.reason), stall.culprit, blameless, stall.faulty_host)
 
-    def _send_heartbeat(self, pace: Pace, timeout: float) -> None:
-        silence = allowed_silence(pace, timeout, self._limits)
+    def _send_heartbeat(self, timeout_class: TimeoutClass, timeout: float) -> None:
+        silence = allowed_silence(timeout_class, timeout, self._limits)
         # Slow work may silence the heartbeats, so the training thread sends one as it begins and as it ends.
-        announced = (Phase.FORWARD,) if is_slow_work(pace, timeout, self._limits) else SLOW_PHASES
-        if self._activity.unvoted_error and pace is Pace.WAITING:
-            pace = Pace.SLOW  # The others may be stuck because of it. This rank will say so, and not they.
+        announced = (Phase.FORWARD,) if is_slow_work(timeout_class, timeout, self._limits) else SLOW_PHASES
+        if self._activity.unvoted_error and timeout_class is TimeoutClass.WAITING:
+            # The others may be stuck because of it. This rank will say so, and not they.
+            timeout_class = TimeoutClass.SLOW
         stop, gpus = self._stops.pending(), list(self._gpu_reports.copy().values())
 
         def heartbeat_for(link: Link) -> object:
-            behind = [heard.pace for other, heard in self._heard.copy().items() if other is not link]
-            return to_json(Heartbeat(max([pace, *behind]), silence, self._process, stop, gpus))
+            behind = [heard.timeout_class for other, heard in self._heard.copy().items() if other is not link]
+            return to_json(Heartbeat(max([timeout_class, *behind]), silence, self._process, stop, gpus))
 
         with self._beating:
             self._activity.watch(announced, self._announce_phase)
@@ -255,11 +264,11 @@ class Watchdog:
             self._send_all(heartbeat_for)
 
     def _announce_phase(self) -> None:
-        self._send_heartbeat(*self._pace_and_timeout(is_stalled=False))
+        self._send_heartbeat(*self._choose_timeout(is_stalled=False))
 
-    def _pace_and_timeout(self, is_stalled: bool) -> tuple[Pace, float]:
+    def _choose_timeout(self, is_stalled: bool) -> tuple[TimeoutClass, float]:
         phase, stack = self._activity.phase, []
         if is_stalled:
             frames = traceback.walk_stack(sys._current_frames().get(self._training_thread))
             stack = [frame.f_code.co_filename for frame, _ in frames]
-        return pace_and_timeout(phase, stack, self._activity.first_step_timeout, self._limits)
+        return choose_timeout(phase, stack, self._activity.first_step_timeout, self._limits)

@@ -18,19 +18,21 @@ class Action(StrEnum):
     STOP = "stop"
 
 
+class GpuUnavailable(RuntimeError):
+    """CUDA cannot start on a GPU that torch has counted."""
+
+
 _BUGS = (NameError, ImportError, SyntaxError, NotImplementedError)
 _LIKELY_BUGS = (*_BUGS, TypeError, AttributeError, LookupError, AssertionError, ZeroDivisionError)
 _PERMANENT = {errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EFBIG}
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC_FAILED")
 _FAULTY_GPU = re.compile(
-    r"ECC error|NVLink error|or a hardware error|fallen off the bus|GPU is lost|GPU cannot be opened"
+    r"ECC error|NVLink error|or a hardware error|fallen off the bus|GPU is lost"
     r"|CUDA\b.*(: unknown error|unspecified launch failure|launch timed out|busy or unavailable)"
 )
 _GPU_SEGFAULT = re.compile(r"illegal (memory access|instruction)|misaligned address")
-_BROKEN_DEVICE = re.compile(
-    rf"CUDA error|device-side assert|NCCL error|CU(BLAS|DNN)_STATUS_EXECUTION|{_FAULTY_GPU.pattern}"
-)
+_BROKEN_DEVICE = re.compile(r"CUDA error|device-side assert|NCCL error|CU(BLAS|DNN)_STATUS_EXECUTION")
 _LOST_PEER = re.compile(r"by peer \[|gloo/transport|ncclRemoteError|remote process exited")
 _OUT_OF_HANDLES = re.compile(
     r"Too many open files|shared memory|unable to (write to|resize) file </torch_|items of ancdata"
@@ -58,12 +60,13 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_broken_device(error: BaseException) -> bool:
-    return not is_out_of_memory(error) and not is_lost_peer(error) and _matches(error, _BROKEN_DEVICE)
+    is_broken = _matches(error, _BROKEN_DEVICE) or is_faulty_gpu(error)
+    return is_broken and not is_out_of_memory(error) and not is_lost_peer(error)
 
 
 def is_faulty_gpu(error: BaseException) -> bool:
     """Whether the hardware or its driver has failed. No batch can cause that."""
-    return _matches(error, _FAULTY_GPU)
+    return isinstance(error, GpuUnavailable) or _matches(error, _FAULTY_GPU)
 
 
 def is_gpu_segfault(error: BaseException) -> bool:

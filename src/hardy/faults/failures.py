@@ -40,12 +40,11 @@ class AlarmKind(StrEnum):
 
     LOST = "lost"
     """A rank or a node died, or cannot be reached."""
-    SILENT = "silent"
-    """A rank sends no heartbeats."""
+    NO_HEARTBEAT = "silent"
     HANG = "hang"
     ERROR = "error"
     """A rank raised an error that no step could undo."""
-    STUCK = "stuck"
+    BLOCKED = "stuck"
     """A rank raised an error, and the others wait for it in a collective of the user's."""
 
 

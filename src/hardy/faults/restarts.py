@@ -69,9 +69,9 @@ class FatalSteps:
                 break
             if (step := attempt.died_in_step) is not None:
                 deaths[step] += 1
-                stuck[step] += attempt.alarm is AlarmKind.STUCK
+                stuck[step] += attempt.alarm is AlarmKind.BLOCKED
                 causes[step] = attempt.cause
-                if attempt.alarm in (AlarmKind.HANG, AlarmKind.SILENT):
+                if attempt.alarm in (AlarmKind.HANG, AlarmKind.NO_HEARTBEAT):
                     hung.add(step)
             elif attempt.alarm is AlarmKind.HANG and attempt.ended_at_step is not None:  # Such as a GPU's.
                 hung.add(attempt.ended_at_step)

@@ -17,7 +17,7 @@ from hardy.faults.skip_log import SkipLog
 from hardy.loop.epoch_hooks import EpochHooks
 from hardy.loop.evaluation import Evaluator
 from hardy.loop.spec import TrainerSpec
-from hardy.loop.spec_checks import check_returns, check_signatures, stray_hooks
+from hardy.loop.spec_checks import check_returns, check_signatures, unsupported_hooks
 from hardy.loop.unsaved_warnings import UnsavedWarnings
 from hardy.parallel.strategy import Strategy
 from hardy.progress import Phase
@@ -62,7 +62,7 @@ def build(
     """Build the model, the data and the optimizers. With `keep_model`, only what validating the model needs."""
     settings = context.settings
     check_signatures(spec)
-    for warning in stray_hooks(spec.trainer_class):
+    for warning in unsupported_hooks(spec.trainer_class):
         context.recorder.record(notice(warning))
     precision = Precision(settings.precision, context.device, spec.fabric)
     attributes = Attributes(spec.namespace, settings.checkpoint.exclude)

@@ -50,13 +50,13 @@ class Checkpoints:
         if not may_go_back or (self._milestones and progress.step % self._milestones == 0):
             if self._saver.is_due_by_steps():
                 self.save(SaveReason.STEPS)
-            elif report.saves_need_attention and self._saver.is_due_by_time():
+            elif report.save_due_or_failed and self._saver.is_due_by_time():
                 self.save(SaveReason.TIME)
 
     def save_if_step_may_crash(self) -> None:
         """Save before a step that has killed an attempt, so that another death there loses nothing else."""
         if self._monitor.has_died_at_this_step() and not self._monitor.is_skip_unconfirmed():
-            self._saver.save_and_wait(SaveReason.CAUTION)
+            self._saver.save_and_wait(SaveReason.PRECAUTION)
 
     def save_if_validation_may_crash(self) -> None:
         """Save first if attempts keep dying before they have saved, since the validation may be why."""
@@ -65,7 +65,7 @@ class Checkpoints:
             and not self._monitor.is_skip_unconfirmed()
             and not self._skips.is_skipping
         ):
-            self._saver.save_and_wait(SaveReason.CAUTION)
+            self._saver.save_and_wait(SaveReason.PRECAUTION)
 
     def save_last(self, hooks: EpochHooks) -> None:
         """Call `on_fit_end`, and save the finished run."""

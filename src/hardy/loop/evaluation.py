@@ -104,7 +104,7 @@ class Evaluator:
 
     def _revert_and_stop(self, error: Failed) -> NoReturn:
         message = "This validation's skips were reverted: it will run again."
-        self._context.recorder.record(Event(EventKind.SKIPS_WITHDRAWN, message, rank=0), quiet=True)
+        self._context.recorder.record(Event(EventKind.SKIPS_REVERTED, message, rank=0), quiet=True)
         raise StopTraining(error)
 
     def _run_batch(self, name: str, batch: Batch, turn: int, is_wanted: bool, terms: Terms) -> StepReport:

@@ -27,9 +27,9 @@ from hardy.loop.step_monitor import StepMonitor
 from hardy.loop.training import TrainingLoop
 from hardy.loop.validation import Validation
 from hardy.parallel.strategy import Strategy
+from hardy.periodic import PeriodicThread
 from hardy.progress import Progress
 from hardy.records import to_json
-from hardy.repeater import Repeater
 from hardy.reporting.console import say
 from hardy.reporting.loggers.manager import Loggers, are_loggers_behind
 from hardy.rundir.events import Event, EventKind, notice
@@ -114,7 +114,7 @@ def _refuse_crash_loop(context: RunContext, plan: ResumePlan) -> None:
     if len(stalled) < most_attempts_without_progress(context.settings.faults.retries):
         return
     if steps := [attempt.died_in_step for attempt in stalled if attempt.died_in_step is not None]:
-        event = Event(EventKind.SKIPS_WITHDRAWN, "Skipping steps did not help.", rank=0, step=min(steps))
+        event = Event(EventKind.SKIPS_REVERTED, "Skipping steps did not help.", rank=0, step=min(steps))
         context.recorder.record(event, quiet=True)
     problem = (
         f"{len(stalled)} attempts in a row have made no progress. The first ended with:\n{stalled[0].reason}"
@@ -168,7 +168,7 @@ def _assemble_loop(
 ) -> TrainingLoop:
     context, state, source = run.context, built.state, built.train_source
     assert source is not None
-    vote, metrics = Vote(context, saver.needs_attention), StepMetrics(context.progress, context.recorder)
+    vote, metrics = Vote(context, saver.is_due_or_has_failed), StepMetrics(context.progress, context.recorder)
     transactions = make_transactions(spec, context, built, strategy, vote)
     for transaction in transactions:
         session.cleanup.callback(transaction.close)
@@ -248,7 +248,7 @@ def _start(spec: TrainerSpec, built: Built, run: OwnedRun, session: Session) -> 
         )
     state.refresh()
     context.peers.run_on_all("savable", state.capture)
-    if context.peers.size > 1 and any(context.peers.gather("own part", state.has_own_part())):
+    if context.peers.size > 1 and any(context.peers.gather("own part", state.has_per_rank_state())):
         message = (
             "Each rank has state of its own, so there is no rescue checkpoint. "
             "After a crash, the run resumes from the last regular one."
@@ -262,7 +262,7 @@ def _open_loggers(spec: TrainerSpec, run: OwnedRun, session: Session) -> None:
         spec.configure_loggers, run.folder, session.config.flat, context.progress.step, context.recorder
     )
     session.cleanup.callback(lambda: loggers.close(session.final_state))
-    session.cleanup.callback(Repeater("hardy-loggers", beat_seconds(run.folder), loggers.flush).close)
+    session.cleanup.callback(PeriodicThread("hardy-loggers", beat_seconds(run.folder), loggers.flush).close)
 
 
 def _say(context: RunContext, message: str) -> None:

@@ -7,7 +7,7 @@ from hardy.cluster import node_name
 from hardy.distributed.context import RunContext
 from hardy.errors import Interrupted, Stopped
 from hardy.launch.client import LauncherClient
-from hardy.repeater import Repeater
+from hardy.periodic import PeriodicThread
 from hardy.reporting.progress_bar import ProgressLines, open_display
 from hardy.reporting.status_writer import StatusWriter
 from hardy.rundir.events import EventKind, TimingEvent
@@ -27,13 +27,13 @@ class StatusHeartbeat:
         self._context, self._ownership, self._launcher, self._status = context, ownership, launcher, status
         self._timed_at = time.monotonic()
         self._display: ProgressLines | None = None
-        self._redraws: Repeater | None = None
-        self._beats = Repeater("hardy-heartbeat", beat_seconds(ownership.run), self._beat)
+        self._redraws: PeriodicThread | None = None
+        self._beats = PeriodicThread("hardy-heartbeat", beat_seconds(ownership.run), self._beat)
 
     def show_progress(self) -> None:
         if (status := self._status) is not None:
             self._display = display = open_display()
-            self._redraws = Repeater("hardy-progress", 0.25, lambda: display.show(status.current()))
+            self._redraws = PeriodicThread("hardy-progress", 0.25, lambda: display.show(status.current()))
 
     def _beat(self) -> None:
         stops = self._context.stops

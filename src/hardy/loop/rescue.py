@@ -12,8 +12,8 @@ from hardy.checkpoint.saver import Saver, ShowProgress
 from hardy.distributed.alarm import all_stacks
 from hardy.distributed.context import RunContext
 from hardy.loop.step_monitor import StepMonitor
+from hardy.periodic import PeriodicThread
 from hardy.records import StrEnum
-from hardy.repeater import Repeater
 from hardy.rundir.events import Event, EventKind
 from hardy.rundir.json_files import dump_record, read_record
 from hardy.rundir.ownership import Ownership
@@ -57,10 +57,10 @@ class Rescuer:
         self._monitor, self._metrics = monitor, metrics
         self._note_name, self._beats = f"attempts/{ownership.attempt:06}.rescuing", count()
         self._turn = 0
-        self._writing_notes: Repeater | None = None
+        self._writing_notes: PeriodicThread | None = None
 
     def is_possible(self) -> bool:
-        has_everything = self._size == 1 or not self._state.has_own_part()
+        has_everything = self._size == 1 or not self._state.has_per_rank_state()
         return has_everything and not self._monitor.is_skip_unconfirmed()
 
     def run(self, show_progress: ShowProgress) -> bool:
@@ -70,7 +70,9 @@ class Rescuer:
         if turn is None or (turn and not self._stand_by(turn, show_progress)):
             return False
         self._turn, is_saved = turn, False
-        self._writing_notes = Repeater("hardy-rescuing", 1.0, lambda: self._write_note(_Outcome.WORKING))
+        self._writing_notes = PeriodicThread(
+            "hardy-rescuing", 1.0, lambda: self._write_note(_Outcome.WORKING)
+        )
         try:
             self._metrics.flush_late()
             self._recorder.write_recent_metrics()
@@ -110,10 +112,10 @@ class Rescuer:
 
     def _end_turn(self, outcome: _Outcome) -> bool:
         """Tell the ranks that stand by. Returns False if this rank was not at work."""
-        repeater, self._writing_notes = self._writing_notes, None
-        if repeater is None:
+        thread, self._writing_notes = self._writing_notes, None
+        if thread is None:
             return False
-        repeater.close(timeout=1)
+        thread.close(timeout=1)
         self._write_note(outcome)
         return True
 

@@ -151,7 +151,7 @@ class Session:
             self._end(stop.error)
             raise SystemExit(stop.error.exit_code) from stop.error
         except SystemExit as error:  # With code 0 it would pass for a finished run.
-            advice = "sys.exit() was called during the run. To end one, use early stopping or 'hardy stop'."
+            advice = "sys.exit() was called during the run. To end a run early, use early stopping or 'hardy stop'."
             raise Failed(f"{advice}\n{Failure.of(error).traceback}") from error
         self._end(None)
         return result

@@ -28,7 +28,7 @@ from hardy.state.lock import StateLock
 STALL_SECONDS = 30.0
 """How long the work after an alarm may go without progress."""
 _CULPRITS_DELAY = 0.25
-_WITH_STACKS = (AlarmKind.HANG, AlarmKind.SILENT, AlarmKind.STUCK)
+_WITH_STACKS = (AlarmKind.HANG, AlarmKind.NO_HEARTBEAT, AlarmKind.BLOCKED)
 
 
 class Shutdown:

@@ -21,7 +21,7 @@ _LIGHTNING_HOOKS = {
 }
 
 
-def stray_hooks(trainer: type) -> list[str]:
+def unsupported_hooks(trainer: type) -> list[str]:
     """Warnings of Lightning's hooks. They are no errors, since the trainer's own code may call them."""
     return [
         f"WARNING: hardy never calls {name}(). Its hook for that is {ours}()."

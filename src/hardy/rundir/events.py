@@ -36,7 +36,7 @@ class EventKind(StrEnum):
     STEP_RETRIED = "step_retried"
     STEP_SKIPPED = "step_skipped"
     STEP_SPLIT = "step_split"
-    SKIPS_WITHDRAWN = "skips_withdrawn"
+    SKIPS_REVERTED = "skips_withdrawn"
     ROLLBACK = "rollback"
     HANG = "hang"
     CHECKPOINT_FAILED = "checkpoint_failed"
@@ -79,7 +79,7 @@ class Event:
     @property
     def is_durable(self) -> bool:
         """Whether it must be on the disk before the run continues."""
-        return self.kind is EventKind.SKIPS_WITHDRAWN
+        return self.kind is EventKind.SKIPS_REVERTED
 
     def to_row(self) -> Row:
         row: Row = to_json(self)

@@ -58,12 +58,12 @@ def _summarise(run: Folder, number: int, events: list[Event]) -> Attempt:
 def skips_in_force(events: Iterable[Event]) -> tuple[list[DroppedSample], list[SkippedStep]]:
     """The recorded skips, less those that were reverted or were made before a fresh start."""
     # Within an attempt the ranks' clocks cannot order events, but their kinds can.
-    order = {EventKind.START: 0, EventKind.SKIPS_WITHDRAWN: 2}
+    order = {EventKind.START: 0, EventKind.SKIPS_REVERTED: 2}
     kept: list[Event] = []
     for event in sorted(events, key=lambda event: (event.attempt, order.get(event.kind, 1))):
         if isinstance(event, DropEvent | SkipEvent):
             kept.append(event)
-        elif event.kind is EventKind.SKIPS_WITHDRAWN:
+        elif event.kind is EventKind.SKIPS_REVERTED:
             kept = [earlier for earlier in kept if earlier.step < event.step]
         elif isinstance(event, StartEvent) and event.fresh:
             kept = []

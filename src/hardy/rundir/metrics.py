@@ -35,7 +35,7 @@ class Curve:
 
 
 @dataclass
-class Stretch:
+class StepRange:
     """Steps that one attempt took without going back, and when it finished each."""
 
     attempt: int
@@ -59,7 +59,7 @@ class Metrics:
         self.redone: list[Redone] = []
         self.last: dict[int, Row] = {}
         """Each attempt's last row."""
-        self._stretches: list[Stretch] = []
+        self._ranges: list[StepRange] = []
         journals = defaultdict(list)
         for name in (run / "metrics").names():
             if match := _JOURNAL.fullmatch(name):
@@ -76,11 +76,11 @@ class Metrics:
             step, time = row["step"], row["time"]
             while restarts and (isinstance(restarts[0], StartEvent) or restarts[0].time <= time):
                 self._restart_at(restarts.popleft())
-            stretch = self._stretches[-1] if self._stretches else None
-            steps = stretch.finished.steps if stretch else ()
-            if stretch is None or stretch.attempt != attempt or (steps and step < steps[-1]):
+            step_range = self._ranges[-1] if self._ranges else None
+            steps = step_range.finished.steps if step_range else ()
+            if step_range is None or step_range.attempt != attempt or (steps and step < steps[-1]):
                 self._rewind(attempt, step - 1, time)  # The event that says so was lost.
-            self._stretches[-1].finished.add(step, time)
+            self._ranges[-1].finished.add(step, time)
             self.last[attempt] = row
             for name, value in row.items():
                 if name not in ("step", "time") and isinstance(value, int | float):
@@ -95,14 +95,14 @@ class Metrics:
     def _rewind(self, attempt: int, step: int, time: float) -> None:
         for curve in self.curves.values():
             curve.rewind(step)
-        for stretch in self._stretches:
-            steps, times = stretch.finished.steps, stretch.finished.values
+        for step_range in self._ranges:
+            steps, times = step_range.finished.steps, step_range.finished.values
             kept = bisect_right(steps, step)
             if kept < len(steps):
-                began = times[kept - 1] if kept else stretch.began
-                self.redone.append(Redone(stretch.attempt, began, times[-1], len(steps) - kept))
-                stretch.finished.rewind(step)
-        self._stretches.append(Stretch(attempt, time))
+                began = times[kept - 1] if kept else step_range.began
+                self.redone.append(Redone(step_range.attempt, began, times[-1], len(steps) - kept))
+                step_range.finished.rewind(step)
+        self._ranges.append(StepRange(attempt, time))
 
 
 def _rows(folder: Folder, journals: list[tuple[int, str]]) -> Iterator[Row]:

@@ -107,7 +107,7 @@ class StateRegistry:
         for entry in self.entries:
             entry.refresh()
 
-    def has_own_part(self) -> bool:
+    def has_per_rank_state(self) -> bool:
         """Whether this rank holds state that no other has, so that no single rank can save for all."""
         return any(
             entry.placement is not Placement.REPLICATED and not entry.is_empty() for entry in self.entries
@@ -167,9 +167,9 @@ class StateRegistry:
         replicated: Sections = {}
         own: Sections = {}
         encoder, own_encoder, stable = Encoder(), Encoder(prefix=f"rank{self._rank}."), set[str]()
-        has_own_part = self.has_own_part()
+        has_per_rank_state = self.has_per_rank_state()
         for entry in self.entries:
-            if (is_replicated := entry.placement is Placement.REPLICATED) or has_own_part:
+            if (is_replicated := entry.placement is Placement.REPLICATED) or has_per_rank_state:
                 sections, into = (replicated, encoder) if is_replicated else (own, own_encoder)
                 known = len(into.tensors)
                 sections |= entry.encode(into.encode, copies.get(entry))

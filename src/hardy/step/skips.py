@@ -138,4 +138,4 @@ class StepSkips:
 
     def _record_revert(self, step: int) -> None:
         message = f"The skips from step {step} on were reverted: those batches will be retried."
-        self._recorder.record(Event(EventKind.SKIPS_WITHDRAWN, message, rank=0, step=step), quiet=True)
+        self._recorder.record(Event(EventKind.SKIPS_REVERTED, message, rank=0, step=step), quiet=True)

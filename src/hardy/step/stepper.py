@@ -14,11 +14,11 @@ from hardy.rundir.events import EventKind
 from hardy.state.registry import StateRegistry
 from hardy.step.errors import StepError
 from hardy.step.metrics import StepMetrics
+from hardy.step.result import StepResult
 from hardy.step.retries import MOST_PIECES, Recovery, choose_recovery, step_event
 from hardy.step.schedulers import Schedulers
 from hardy.step.skips import StepSkips
 from hardy.step.transaction import Transaction
-from hardy.step.trial import Trial
 from hardy.step.vote import StepReport, Vote
 from hardy.tensors import deep_copy
 from hardy.transfers import copy_for_upload
@@ -69,12 +69,12 @@ class Stepper:
             return self._skip(batch, self._vote(StepReport()))
         transaction, pieces, tries = self._transactions[self._progress.part], 1, 0
         while True:
-            trial = transaction.attempt(partial(self._load, batch, pieces), batch.samples, batch.peek_next)
+            result = transaction.try_step(partial(self._load, batch, pieces), batch.samples, batch.peek_next)
             self._metrics.flush_late()
-            report, error, tries = trial.report, trial.report.error, tries + 1
+            report, error, tries = result.report, result.report.error, tries + 1
             if error is None:
-                return self._commit(batch, transaction, trial, is_split=pieces > 1)
-            transaction.abandon(trial)
+                return self._commit(batch, transaction, result, is_split=pieces > 1)
+            transaction.abandon(result)
             self._loaded = None  # The step may have changed its tensors.
             if error.stop_with:
                 raise StopTraining(error.stop_with)
@@ -103,10 +103,12 @@ class Stepper:
         fresh = [micro._replace(data=copy(micro.data)) for micro in loaded.micro_batches]
         return Loaded(fresh, loaded.drops if self._progress.part == 0 else [])
 
-    def _commit(self, batch: Batch, transaction: Transaction, trial: Trial, is_split: bool) -> StepReport:
-        report = trial.report
+    def _commit(
+        self, batch: Batch, transaction: Transaction, result: StepResult, is_split: bool
+    ) -> StepReport:
+        report = result.report
         if too_many := self._skips.check_drops(report.drops, batch.samples, self._source.layout.sharded):
-            transaction.abandon(trial)
+            transaction.abandon(result)
             raise StopTraining(too_many)
         if report.buffers_resized:
             transaction.sync_resized_buffers()
@@ -117,22 +119,22 @@ class Stepper:
             if is_split:
                 self._progress.mark_inexact(self._progress.step)
             if report.weight:
-                self._update(transaction, trial)
+                self._update(transaction, result)
             transaction.zero_grad()
             self._advance(batch)
         return report
 
-    def _update(self, transaction: Transaction, trial: Trial) -> None:
-        progress, report = self._progress, trial.report
+    def _update(self, transaction: Transaction, result: StepResult) -> None:
+        progress, report = self._progress, result.report
         rate = transaction.update.optimizers[0].param_groups[0].get("lr")
-        transaction.commit(trial)
+        transaction.commit(result)
         progress.updates, progress.last_update_step = progress.updates + 1, progress.step
         # A power of two, so that scaling by it rounds nothing.
         progress.weight_scale = 2.0 ** round(math.log2(report.weight)) if report.has_own_weight else None
         values = report.means
         if progress.part == 0 and (factor := self._limits.spike_factor):
             track_loss(progress, values["train/loss"], factor)
-        values["train/grad_norm"] = trial.norm_value
+        values["train/grad_norm"] = result.norm_value
         if isinstance(rate, int | float):
             values["lr"] = rate
         if len(self._transactions) > 1:
@@ -140,8 +142,8 @@ class Stepper:
             values = {
                 f"{key}/{name}" if key in _PER_UPDATE_METRICS else key: value for key, value in values.items()
             }
-        self._metrics.add(values | trial.logged)
-        if logged := transaction.call_after_update(trial):
+        self._metrics.add(values | result.logged)
+        if logged := transaction.call_after_update(result):
             self._metrics.add_late(logged)
 
     def _pass_overflow(self, batch: Batch, transaction: Transaction, report: StepReport) -> StepReport:

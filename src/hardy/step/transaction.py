@@ -24,14 +24,14 @@ from hardy.step.gradients import Gradients
 from hardy.step.optimization import Update
 from hardy.step.outputs import read_output
 from hardy.step.precision import Precision
-from hardy.step.trial import Trial, nonfinite_error, weight_of
+from hardy.step.result import StepResult, nonfinite_error, weight_of
 from hardy.step.view import TrainerView
 from hardy.step.vote import StepReport, Vote
 from hardy.transfers import Number, Readback
 
 
 class Transaction:
-    """One of a batch's updates. Call `attempt`, and then either `abandon`, or `commit` under the state lock."""
+    """One of a batch's updates. Call `try_step`, and then either `abandon`, or `commit` under the state lock."""
 
     def __init__(
         self,
@@ -66,21 +66,25 @@ class Transaction:
     def close(self) -> None:
         self._gradients.close()
 
-    def attempt(
+    def try_step(
         self, load: Callable[[], Loaded], planned_samples: int, peek_next: Callable[[], Any] = lambda: None
-    ) -> Trial:
-        """Compute the gradients and hold the vote. The trial's report is then that of all ranks."""
-        trial = self._try(Trial(), load, planned_samples, peek_next)
-        if (error := trial.report.error) and error.kind is ErrorKind.EMPTY_MEAN:
+    ) -> StepResult:
+        """Compute the gradients and hold the vote. The result's report is then that of all ranks."""
+        result = self._try(StepResult(), load, planned_samples, peek_next)
+        if (error := result.report.error) and error.kind is ErrorKind.EMPTY_MEAN:
             # A mean over no tokens has spoiled the gradients. A GPU tells only afterwards which one to leave out.
-            self.abandon(trial)
-            return self._try(Trial(reads_weights=True), load, planned_samples, peek_next)
-        return trial
+            self.abandon(result)
+            return self._try(StepResult(reads_weights=True), load, planned_samples, peek_next)
+        return result
 
     def _try(
-        self, trial: Trial, load: Callable[[], Loaded], planned_samples: int, peek_next: Callable[[], Any]
-    ) -> Trial:
-        gradients, report = self._gradients, trial.report
+        self,
+        result: StepResult,
+        load: Callable[[], Loaded],
+        planned_samples: int,
+        peek_next: Callable[[], Any],
+    ) -> StepResult:
+        gradients, report = self._gradients, result.report
         if gradients.follow_optimizers():
             self._state.refresh()
         self._state.begin_step()
@@ -88,34 +92,34 @@ class Transaction:
         # Weights are relative to this until the vote has told their true sum.
         reference = self._progress.weight_scale or planned_samples or 1
         loss_scale = self._precision.loss_scale
-        self._forward_and_backward(trial, load, self._strategy.data_rank.ranks * loss_scale, reference)
+        self._forward_and_backward(result, load, self._strategy.data_rank.ranks * loss_scale, reference)
         self._activity.enter(Phase.REDUCE)
         report.unused = gradients.reducer.finish()
         # Before the readback, so that its wait covers this too, and a rank lost here leaves the others consistent.
         report.buffers_resized = not self._strategy.sync_buffers(self._state.buffers)
         if report.error is None:
-            self._read_back(trial, peek_next)
+            self._read_back(result, peek_next)
             self._usual_seconds = max(perf_counter() - began, 0.9 * self._usual_seconds)
         else:
             self._wait_for_device()
         gradients.reducer.after_sync()
-        trial.report = report = self._vote(report)
+        result.report = report = self._vote(report)
         if report.error is None and report.weight:
             for index in report.unused:
                 gradients.parameters[index].grad = None
-            trial.factor = reference / report.weight / loss_scale
+            result.factor = reference / report.weight / loss_scale
             if self._has_before_hook:
-                self._call_before_update(trial)
-        return trial
+                self._call_before_update(result)
+        return result
 
     def _forward_and_backward(
-        self, trial: Trial, load: Callable[[], Loaded], scale: float, reference: float
+        self, result: StepResult, load: Callable[[], Loaded], scale: float, reference: float
     ) -> None:
         micro, began = None, perf_counter()
         try:
-            micro_batches, trial.report.drops = load()
+            micro_batches, result.report.drops = load()
             for micro in micro_batches:
-                self._run_micro_batch(trial, micro, micro is micro_batches[-1], scale, reference)
+                self._run_micro_batch(result, micro, micro is micro_batches[-1], scale, reference)
             return
         except Exception as exception:
             if micro is None and not isinstance(exception, HardyError):
@@ -124,8 +128,8 @@ class Transaction:
             error = catch_step_error(
                 exception, micro.indices if micro else (), seconds, self._context, self._classify
             )
-        trial.report.error = error
-        trial.outputs.clear()
+        result.report.error = error
+        result.outputs.clear()
         self._view.log.take()
         self._precision.uploader.forget()
         if error.kind is ErrorKind.OUT_OF_MEMORY:  # Only now has the traceback let go of the activations.
@@ -133,7 +137,7 @@ class Transaction:
             torch.cuda.empty_cache()
 
     def _run_micro_batch(
-        self, trial: Trial, micro: MicroBatch, is_last: bool, scale: float, reference: float
+        self, result: StepResult, micro: MicroBatch, is_last: bool, scale: float, reference: float
     ) -> None:
         reducer = self._gradients.reducer
         self._activity.enter(Phase.FORWARD)
@@ -149,40 +153,40 @@ class Transaction:
             raise Failed(f"A training step must give a tensor of one number as its 'loss', not {what}.")
         weight = weight_of(micro, output)
         if isinstance(weight, torch.Tensor):  # In its own type, such as bf16, the factor would be rounded.
-            weight = float(weight) if weight.is_cpu or trial.reads_weights else weight.double()
+            weight = float(weight) if weight.is_cpu or result.reads_weights else weight.double()
         if micro.size and isinstance(weight, float) and weight == 0 and not loss.isfinite():
             return  # A mean over no tokens.
         output.loss = None  # It would keep the graph alive.
         if not is_last:
             output.copy_tensors(everything=self._has_after_hook)
-        trial.outputs.append((micro, output))
+        result.outputs.append((micro, output))
         self._activity.enter(Phase.BACKWARD)
         reducer.before_backward(loss)
         factor = weight * scale / reference
         (loss if isinstance(factor, float) and factor == 1 else loss * factor).backward()
 
-    def _read_back(self, trial: Trial, peek_next: Callable[[], Any]) -> None:
+    def _read_back(self, result: StepResult, peek_next: Callable[[], Any]) -> None:
         """Bring the losses and the gradient norm to the host. This is the step's one wait for the device."""
-        trial.norm = self._gradients.norm(to_clip=bool(self._max_norm))
-        readback = Readback(trial.numbers())
+        result.norm = self._gradients.norm(to_clip=bool(self._max_norm))
+        readback = Readback(result.numbers())
         if readback.is_remote:
             self._precision.uploader.send_ahead(peek_next())
         else:
             self._wait_for_device()
-        trial.summarise(readback.wait(), self._context.peers.rank, self._precision.loss_scale > 1)
+        result.summarise(readback.wait(), self._context.peers.rank, self._precision.loss_scale > 1)
 
-    def _call_before_update(self, trial: Trial) -> None:
+    def _call_before_update(self, result: StepResult) -> None:
         """Run the hook on the true gradients. It may fail or spoil them, so it takes a second vote."""
         second = StepReport()
         self._activity.enter(Phase.UPDATE)
         self._state.lock.wait_for_copy()
-        self._gradients.scale(trial.factor)
-        trial.factor = 1.0
+        self._gradients.scale(result.factor)
+        result.factor = 1.0
         self._seed(0)
         try:
             self._callbacks.call(Hook.BEFORE_UPDATE)
         except Exception as exception:
-            indices = [index for micro in trial.micro_batches for index in micro.indices]
+            indices = [index for micro in result.micro_batches for index in micro.indices]
             second.error = catch_step_error(
                 exception, indices, self._usual_seconds, self._context, self._classify
             )
@@ -190,16 +194,16 @@ class Transaction:
         self._activity.enter(Phase.REDUCE)
         second.buffers_resized = not self._strategy.sync_buffers(self._state.buffers)
         if second.error is None:
-            trial.norm = self._gradients.norm(to_clip=bool(self._max_norm))
-            trial.norm_value, *values = Readback([trial.norm, *logged.values()]).wait()
-            trial.logged = dict(zip(logged, values, strict=True))
-            if not math.isfinite(trial.norm_value):
+            result.norm = self._gradients.norm(to_clip=bool(self._max_norm))
+            result.norm_value, *values = Readback([result.norm, *logged.values()]).wait()
+            result.logged = dict(zip(logged, values, strict=True))
+            if not math.isfinite(result.norm_value):
                 summary = "on_before_update left a gradient that is not finite"
                 rank = self._context.peers.rank
-                second.error = nonfinite_error(ErrorKind.NONFINITE_LOSS, summary, rank, trial.micro_batches)
+                second.error = nonfinite_error(ErrorKind.NONFINITE_LOSS, summary, rank, result.micro_batches)
         second = self._vote(second)
-        trial.report.error, trial.report.stop = second.error, trial.report.stop or second.stop
-        trial.report.buffers_resized = second.buffers_resized
+        result.report.error, result.report.stop = second.error, result.report.stop or second.stop
+        result.report.buffers_resized = second.buffers_resized
 
     def _seed(self, slot: int) -> None:
         """Slot 0 is for the optimizers and the hooks, whose noise must be the same on all ranks."""
@@ -214,27 +218,27 @@ class Transaction:
         self._strategy.broadcast(self._state.buffers.live())
         self._wait_for_device()
 
-    def commit(self, trial: Trial) -> None:
+    def commit(self, result: StepResult) -> None:
         """Clip the gradients and step the optimizers. The caller holds the state lock."""
         if self._update_may_draw and not self._has_before_hook:
             self._seed(0)
-        self._gradients.scale(trial.factor)
-        trial.norm_value *= trial.factor
+        self._gradients.scale(result.factor)
+        result.norm_value *= result.factor
         if (
             self._max_norm
-            and isinstance(trial.norm, torch.Tensor)
-            and trial.norm_value + 1e-6 > 0.99 * self._max_norm
+            and isinstance(result.norm, torch.Tensor)
+            and result.norm_value + 1e-6 > 0.99 * self._max_norm
         ):
-            self._gradients.clip(self._max_norm, trial.norm * trial.factor)
+            self._gradients.clip(self._max_norm, result.norm * result.factor)
         for optimizer in self.update.optimizers:
             optimizer.step()
         self._precision.adapt_scale(overflowed=False)
 
-    def call_after_update(self, trial: Trial) -> dict[str, Number]:
+    def call_after_update(self, result: StepResult) -> dict[str, Number]:
         """Run the hook, and return what it logged."""
         if not self._has_after_hook:
             return {}
-        self._view.step_outputs = [output.everything for _, output in trial.outputs]
+        self._view.step_outputs = [output.everything for _, output in result.outputs]
         self._callbacks.call(Hook.AFTER_UPDATE)
         self._view.step_outputs = []
         return self._view.log.take()
@@ -251,8 +255,8 @@ class Transaction:
         for parameter in self._state.parameters:
             parameter.grad = None
 
-    def abandon(self, trial: Trial) -> None:
+    def abandon(self, result: StepResult) -> None:
         self._state.undo_step()
         self.zero_grad()
-        if trial.report.error and trial.report.error.in_backward:  # It may have left DDP's reducer half way.
+        if (error := result.report.error) and error.in_backward:  # It may have left DDP's reducer half way.
             self._gradients.close()

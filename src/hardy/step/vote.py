@@ -26,7 +26,7 @@ class StepReport:
     buffers_resized: bool = False
     stop: HardyError | None = None
     """A request to stop after this step."""
-    saves_need_attention: bool = False
+    save_due_or_failed: bool = False
 
     @property
     def means(self) -> dict[str, float]:
@@ -46,20 +46,20 @@ class StepReport:
             drops=self.drops + other.drops,
             buffers_resized=self.buffers_resized or other.buffers_resized,
             stop=self.stop or other.stop,
-            saves_need_attention=self.saves_need_attention or other.saves_need_attention,
+            save_due_or_failed=self.save_due_or_failed or other.save_due_or_failed,
         )
 
 
 class Vote:
     """Merges the ranks' reports. Whatever depends on a clock or a signal passes through it, so all act the same."""
 
-    def __init__(self, context: RunContext, saves_need_attention: Callable[[], bool] = lambda: False) -> None:
+    def __init__(self, context: RunContext, save_due_or_failed: Callable[[], bool] = lambda: False) -> None:
         self._peers, self._activity, self._stops = context.peers, context.activity, context.stops
-        self._saves_need_attention = saves_need_attention
+        self._save_due_or_failed = save_due_or_failed
 
     def __call__(self, report: StepReport) -> StepReport:
         report.stop = self._stops.pending() or report.stop
-        report.saves_need_attention = self._saves_need_attention()
+        report.save_due_or_failed = self._save_due_or_failed()
         if self._peers.size > 1:
             self._activity.enter(Phase.REDUCE)
             report = self._peers.reduce("vote", report, StepReport.merged, _encode, _decode)

@@ -131,10 +131,10 @@ class ReplayContext:
         name = self._loaded.name if self._loaded else "as the run began"
         damage = f" {abbreviate(damaged)} cannot be loaded." if damaged else ""
         if (distance := self.progress.step - self.target.step) == 0 and not self.progress.part:
-            return f"Weights: {name}, which are this step's own.{damage}"
+            return f"Weights: {name}, the ones that this step used.{damage}"
         return (
             f"Weights: {name}, from {abs(distance)} step(s) {'earlier' if distance < 0 else 'later'}. They are not "
-            f"this step's own, so a failure that depends on the weights may not show.{damage}"
+            f"the ones that this step used, so a failure that depends on the weights may not show.{damage}"
         )
 
     def training_batch(self, show_progress: Callable[[], None]) -> Batch | None:

@@ -48,10 +48,10 @@ class Steps:
 
     def train(self, part: int, micro: MicroBatch) -> Metrics | Failure:
         transaction, self._replay.progress.part = self._transactions[part], part
-        trial = transaction.attempt(lambda: Loaded([micro], []), micro.size)
-        transaction.abandon(trial)
-        if (error := trial.report.error) is None:
-            return trial.report.means
+        result = transaction.try_step(lambda: Loaded([micro], []), micro.size)
+        transaction.abandon(result)
+        if (error := result.report.error) is None:
+            return result.report.means
         if transaction.is_overflow(error):
             return replace(
                 error.failure, summary=f"{error.failure.summary}, which under 16-mixed can be routine"
@@ -61,14 +61,14 @@ class Steps:
     def update(self, part: int, micro_batches: list[MicroBatch]) -> None:
         """Update the weights for real, since the batch's next update starts from the result."""
         transaction, samples = self._transactions[part], sum(micro.size for micro in micro_batches)
-        trial = transaction.attempt(lambda: Loaded(micro_batches, []), samples)
-        if trial.report.error is not None or not trial.report.weight:
-            transaction.abandon(trial)
+        result = transaction.try_step(lambda: Loaded(micro_batches, []), samples)
+        if result.report.error is not None or not result.report.weight:
+            transaction.abandon(result)
             return
         self._replay.built.state.keep_step()
-        transaction.commit(trial)
+        transaction.commit(result)
         self._replay.progress.updates += 1
-        transaction.call_after_update(trial)
+        transaction.call_after_update(result)
         transaction.zero_grad()
 
     def validate(self, turn: int, micro: MicroBatch) -> Metrics | Failure:

@@ -8,6 +8,7 @@ from hardy.errors import UsageError
 from hardy.launch.schedulers.commands import call
 from hardy.launch.schedulers.script import JobRequest, quote, write_script
 
+TITLE = "Grid Engine"
 CANCEL_COMMAND = "qdel"
 
 _ARRAY = re.compile(r"(?P<tasks>[1-9]\d*(-\d+(:\d+)?)?)(%(?P<at_once>\d+))?")

@@ -7,6 +7,7 @@ from hardy.errors import UsageError
 from hardy.launch.schedulers.commands import call
 from hardy.launch.schedulers.script import JobRequest, write_script
 
+TITLE = "SLURM"
 CANCEL_COMMAND = "scancel"
 
 _ARRAY = re.compile(r"\d+(-\d+(:\d+)?)?(,\d+(-\d+(:\d+)?)?)*(%\d+)?")

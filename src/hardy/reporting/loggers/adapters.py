@@ -126,6 +126,7 @@ class WandbAdapter(LoggerAdapter):
 
 
 _KINDS = {"TensorBoardLogger": TensorBoardAdapter, "CSVLogger": CsvAdapter, "WandbLogger": WandbAdapter}
+_PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning", "wandb")
 
 
 def adapter_for(logger: Any) -> LoggerAdapter:
@@ -133,6 +134,3 @@ def adapter_for(logger: Any) -> LoggerAdapter:
         if kind.__name__ in _KINDS and kind.__module__.partition(".")[0] in _PACKAGES:
             return _KINDS[kind.__name__](logger)
     return LoggerAdapter(logger)
-
-
-_PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning", "wandb")

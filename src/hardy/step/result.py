@@ -16,7 +16,7 @@ from hardy.transfers import Number
 
 
 @dataclass(slots=True)
-class Trial:
+class StepResult:
     report: StepReport = field(default_factory=StepReport)
     outputs: list[tuple[MicroBatch, Output]] = field(default_factory=list)
     norm: Number = 0.0

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 
-class Repeater:
+class PeriodicThread:
     """Calls `action` in a thread of its own until closed."""
 
     def __init__(self, name: str, seconds: float, action: Callable[[], None]) -> None:
