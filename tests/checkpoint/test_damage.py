@@ -63,7 +63,7 @@ def test_damage_that_one_rank_alone_reads_sends_all_of_them_back(jobs):
 def test_a_passing_read_error_is_not_taken_for_damage(job, undisturbed):
     faults = [raises(OSError(errno.ESTALE, "Stale file handle"), place="open manifest", step=10)]
     faults += [raises(OSError(errno.EIO, "Input/output error"), place="open part", step=10, skip=1, times=2)]
-    assert job.run(1, faults, before=expose_storage).state == undisturbed(1)
+    assert job.attempt(1, faults, before=expose_storage).state == undisturbed(1)
     assert min(job.batches) == 10
     assert not job.events("checkpoint_damaged")
 
@@ -75,10 +75,11 @@ def test_a_lasting_read_error_interrupts_and_sets_nothing_aside(job):
     assert tree_of(f"{job.run_dir}/checkpoints") == before
 
 
-def test_when_every_checkpoint_is_damaged_the_run_stops_and_deletes_nothing(job):
-    for folder, kind in zip(
-        job.checkpoints, ("truncated", "missing manifest", "flipped weight"), strict=True
-    ):
+@pytest.mark.parametrize(
+    "kinds", [["truncated", "missing manifest", "flipped weight"], ["flipped manifest"] * 3]
+)
+def test_when_every_checkpoint_is_damaged_the_run_stops_and_deletes_nothing(job, kinds):
+    for folder, kind in zip(job.checkpoints, kinds, strict=True):
         DAMAGE[kind][0](folder)
     before = tree_of(f"{job.run_dir}/checkpoints")
     for _ in range(2):
@@ -89,14 +90,20 @@ def test_when_every_checkpoint_is_damaged_the_run_stops_and_deletes_nothing(job)
     assert tree_of(f"{job.run_dir}/checkpoints") == before
 
 
-@pytest.mark.parametrize(("ranks", "attribute"), [(1, "state"), (2, "rank_state")])
-def test_state_that_cannot_be_saved_is_named_before_the_first_step(jobs, ranks, attribute):
+@pytest.mark.parametrize(
+    ("ranks", "attribute", "is_resumed"), [(1, "state", False), (2, "rank_state", False), (1, "state", True)]
+)
+def test_state_that_cannot_be_saved_is_named_before_the_first_step(
+    jobs, stopped, ranks, attribute, is_resumed
+):
     class Careless(Toy):
         def on_fit_start(self):
             if self.rank == ranks - 1:
                 getattr(self, attribute)["tools"] = [1, len]
 
     job = jobs(Careless)
+    if is_resumed:  # Then there is no save at the start that would find it.
+        shutil.copytree(stopped, job.run_dir)
     assert job.attempt(ranks).code == 2
     assert f"{attribute}.tools.1' cannot be saved: it is a builtin_function_or_method" in job.log
     assert not job.trace

@@ -53,7 +53,7 @@ def test_training_goes_on_over_a_disk_that_is_full_for_a_while(jobs, undisturbed
     # Wide enough for the uncached write, which the disk then cuts short.
     job = jobs(trainer__run_dir=str(small_disk / "run"), width=6000)
     faults = [fill(small_disk, step=5, spare=1 << 19), Fault("forward", free, step=10)]
-    assert job.run(1, faults).state == undisturbed(1, width=6000)
+    assert job.attempt(1, faults).state == undisturbed(1, width=6000)
     [failure] = job.events("checkpoint_failed")
     assert "Could not save step 8" in job.log and "No space left" in failure["message"]
     assert not job.events("step_retried")
@@ -76,12 +76,22 @@ def test_a_disk_that_stays_full_stops_all_ranks_and_the_run_resumes_later(jobs, 
 @pytest.mark.parametrize(
     ("number", "place"), [(errno.EDQUOT, "create part"), (errno.EACCES, "write manifest")]
 )
-def test_a_failed_last_save_is_never_exit_0(job, undisturbed, number, place):
+def test_a_failed_last_save_is_never_exit_0(jobs, undisturbed, number, place):
+    unmonitored = {"trainer.checkpoint.monitor": None}  # Or three saves would fail, which stops the run too.
+    job = jobs(**unmonitored)
     fault = raises(OSError(number, os.strerror(number)), place=place, step=39, times=None)
     assert job.attempt(1, [fault], before=expose_storage).code == 1
     assert job.status["state"] == "failed" and os.strerror(number) in job.status["reason"]
+    assert "3 checkpoints in a row" not in job.status["reason"]
     assert_only_whole_checkpoints(job)
-    assert job.run(1).state == undisturbed(1)
+    assert job.run(1).state == undisturbed(1, **unmonitored)
+
+
+def test_failed_saves_that_are_not_in_a_row_only_warn(job, undisturbed):
+    quota = OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+    faults = [raises(quota, place="create part", step=step, times=None) for step in (4, 12, 20, 28)]
+    assert job.attempt(1, faults, before=expose_storage).state == undisturbed(1)
+    assert len(job.events("checkpoint_failed")) == 4
 
 
 def test_what_a_killed_save_left_is_removed_before_the_next_needs_the_space(job):

@@ -45,7 +45,7 @@ def test_pruning_as_it_goes_keeps_what_the_whole_history_would():
 
 def test_failed_pruning_only_warns_and_is_made_up_for(job, undisturbed):
     fault = raises(PermissionError(errno.EACCES, "Permission denied"), place="remove_all", times=4)
-    assert job.run(1, [fault], before=expose_storage).state == undisturbed(1)
+    assert job.attempt(1, [fault], before=expose_storage).state == undisturbed(1)
     assert len(job.events("prune_failed")) == 4 and "Could not remove step-00000000" in job.log
     assert steps_of(job) == [32, 36, 39]
 

@@ -84,7 +84,7 @@ def test_training_goes_on_while_the_disk_stands_still(jobs):
 
 def test_slow_storage_has_one_save_in_flight(jobs):
     job = jobs(Restless, **EVERY_STEP)
-    job.run(1, [sleep(0.1, place="create part", times=None)], before=expose_storage)
+    job.attempt(1, [sleep(0.1, place="create part", times=None)], before=expose_storage)
     saves = job.events("checkpoint")
     for earlier, later in pairwise(saves):
         assert later["time"] - later["seconds"] > earlier["time"] - earlier["seconds"] + 0.09
@@ -236,7 +236,7 @@ def test_auto_saves_by_the_clock_says_what_it_chose_and_changes_no_bit(jobs, und
         schedule.SHORTEST = 0.0
 
     job = jobs(trainer__checkpoint={"monitor": "val/loss"})
-    assert job.run(
+    assert job.attempt(
         2, [Fault("forward", after_the_save, step=0, times=None)], before=hurry
     ).state == undisturbed(2)
     chosen, saves = job.events("interval")[0], job.events("checkpoint")

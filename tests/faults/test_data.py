@@ -41,14 +41,22 @@ def test_a_sample_that_fails_and_then_works_changes_nothing(job, undisturbed, ra
         raises(ValueError("half a file"), place="sample", index=30, skip=1),
         raises(TimeoutError(), place="val sample", index=4),
     ]
-    assert job.run(ranks, faults, num_workers=workers).state == undisturbed(ranks)
+    assert job.attempt(ranks, faults, num_workers=workers).state == undisturbed(ranks)
     assert named(job, "sample_retried") == {7, 30, 4}
+
+
+def test_the_pause_before_a_retry_grows(job):
+    job.attempt(
+        1, [raises(OSError("stale handle"), place="sample", index=7, times=3)], trainer__faults__retries=3
+    )
+    first, second, third = (event["time"] for event in job.events("sample_retried"))
+    assert second - first >= 0.05 and third - second >= 0.15
 
 
 def test_storage_where_many_reads_fail_once_changes_nothing(jobs, undisturbed):
     job = jobs(batch_size=25, trainer__max_epochs=1)
     faults = [raises(OSError("flaky"), place="sample", index=index, skip=0) for index in range(0, 50, 2)]
-    assert job.run(1, faults).state == undisturbed(1, batch_size=25, trainer__max_epochs=1)
+    assert job.attempt(1, faults).state == undisturbed(1, batch_size=25, trainer__max_epochs=1)
 
 
 @EVERYWHERE
@@ -58,7 +66,7 @@ def test_a_sample_that_never_loads_is_dropped_and_recorded(job, ranks, workers):
         raises(StopIteration(), place="sample", index=11, times=None),
         becomes(lambda _: None, index=40),
     ]
-    outcome = job.run(ranks, faults, num_workers=workers)
+    outcome = job.attempt(ranks, faults, num_workers=workers)
     assert trained(job, 0) == trained(job, 2) == all_but(3, 11, 40)
     assert named(job, "sample_dropped") == {3, 11, 40}
     first = job.events("sample_dropped")[0]
@@ -90,7 +98,7 @@ class WithExtras(Toy):
 
 def test_a_sample_that_cannot_be_pickled_is_dropped(jobs):
     job = jobs(WithExtras, trainer__max_epochs=1)
-    assert job.run(1, [becomes(lambda sample: sample | {"extra": lambda: 0}, index=9)]).code == 0
+    assert job.attempt(1, [becomes(lambda sample: sample | {"extra": lambda: 0}, index=9)]).code == 0
     assert trained(job) == all_but(9)
     assert "pickle" in job.events("sample_dropped")[0]["message"]
 
@@ -99,7 +107,7 @@ def test_a_sample_that_cannot_be_pickled_is_dropped(jobs):
 @pytest.mark.parametrize("batch_size", [2, 5])
 def test_a_rare_odd_sample_is_found_and_named(job, ranks, workers, batch_size):
     odd = becomes(lambda sample: sample | {"x": torch.zeros(2, 5)}, index=21)
-    assert job.run(ranks, [odd], num_workers=workers, batch_size=batch_size, size=60).code == 0
+    assert job.attempt(ranks, [odd], num_workers=workers, batch_size=batch_size, size=60).code == 0
     assert trained(job) == [index for index in range(60) if index != 21]
     assert named(job, "sample_dropped") == {21}
     assert "Field 'x' has shape [2, 4] in most samples and shape [2, 5] here" in job.log
@@ -227,9 +235,10 @@ def use_up_descriptors(value):
 
 
 def test_running_out_of_file_descriptors_goes_on_with_fewer_workers(job, undisturbed):
-    outcome = job.run(1, [Fault("forward", use_up_descriptors, step=2)], num_workers=4)
+    outcome = job.attempt(1, [Fault("forward", use_up_descriptors, step=2)], num_workers=4)
     assert outcome.state == undisturbed(1)
-    assert "ulimit -n" in job.events("workers_reduced")[0]["message"]
+    message = job.events("workers_reduced")[0]["message"]
+    assert "Continuing with 2 workers" in message and "ulimit -n" in message
 
 
 def shrink_shared_memory():
@@ -283,7 +292,7 @@ def test_too_many_drops_save_and_stop_with_the_causes_grouped(job):
         return None if sample["index"] % 25 == 1 else sample
 
     changes = {"size": 600, "batch_size": 16, "trainer.max_epochs": 1, "trainer.faults.retries": 0}
-    outcome = job.run(2, [becomes(spoil)], **changes)
+    outcome = job.attempt(2, [becomes(spoil)], **changes)
     assert outcome.code == 1
     lines = job.status["reason"].splitlines()
     assert "too many samples" in lines[0] and "cannot decode" in lines[1] and "returned None" in lines[2]
@@ -293,7 +302,7 @@ def test_too_many_drops_save_and_stop_with_the_causes_grouped(job):
 
 def test_a_few_bad_samples_are_allowed_in_a_tiny_dataset_epoch_after_epoch(job):
     faults = [becomes(lambda _: None, index=index) for index in range(5)]
-    assert job.run(1, faults, size=12, trainer__max_epochs=8).code == 0
+    assert job.attempt(1, faults, size=12, trainer__max_epochs=8).code == 0
     assert job.status["skipped_samples"] == 40
 
 
@@ -304,15 +313,21 @@ def test_a_thousand_alike_do_not_flood_the_log(job):
         "trainer.faults.max_skipped_fraction": 0.9,
         "trainer.max_epochs": 1,
     }
-    outcome = job.run(1, [spoil], size=2000, batch_size=500, **limits)
+    outcome = job.attempt(1, [spoil], size=2000, batch_size=500, **limits)
     assert len(job.events("sample_dropped")) == 1000
     assert outcome.log.count("Dropped train sample") == 6
+
+
+def test_the_samples_of_a_skipped_validation_step_count_as_lost(job):
+    outcome = job.attempt(1, [raises(RuntimeError("bad label"), place="validation", step=39, times=3)])
+    assert outcome.result["metrics"]["val/skipped"] == 3
+    assert [event["loader"] for event in job.events("step_skipped")] == ["val"]
 
 
 def test_a_validation_that_lost_samples_says_so_and_cannot_become_the_best(jobs):
     calm, job = jobs(), jobs()
     assert calm.run(2).result["best_step"] == 21
-    outcome = job.run(2, [raises(OSError("gone"), place="val sample", index=4, skip=2, times=None)])
+    outcome = job.attempt(2, [raises(OSError("gone"), place="val sample", index=4, skip=2, times=None)])
     assert outcome.result["metrics"]["val/skipped"] == 1
     assert job.metric("val/loss")[21] < job.metric("val/loss")[14]
     assert outcome.result["best_step"] == 14
@@ -337,7 +352,7 @@ def raise_picky(_):
 def test_the_user_decides_what_an_error_means(jobs, workers):
     job = jobs(Decides, num_workers=workers)
     faults = [Fault("sample", raise_picky, index=1), raises(NameError("x"), place="sample", index=2)]
-    outcome = job.run(1, [*faults, raises(KeyError("k"), place="sample", index=3, skip=1)])
+    outcome = job.attempt(1, [*faults, raises(KeyError("k"), place="sample", index=3, skip=1)])
     assert outcome.code == 1 and "Sample 3 of the train loader" in job.status["reason"]
     assert (named(job, "sample_dropped"), named(job, "sample_retried")) == ({1}, {2})
 
@@ -394,13 +409,13 @@ class Bulk(Toy):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_getitems_loads_whole_batches_and_is_narrowed_to_the_bad_sample(jobs, workers):
-    expected = jobs(Bulk).run(1, [Fault("bulk", lambda _: None, index=4)]).state
+    expected = jobs(Bulk).attempt(1, [Fault("bulk", lambda _: None, index=4)]).state
     assert (
-        jobs(Bulk).run(1, [raises(OSError("once"), place="sample", index=5)], num_workers=workers).state
+        jobs(Bulk).attempt(1, [raises(OSError("once"), place="sample", index=5)], num_workers=workers).state
         == expected
     )
     job = jobs(Bulk)
-    job.run(1, [raises(OSError("always"), place="sample", index=5, times=None)], num_workers=workers)
+    job.attempt(1, [raises(OSError("always"), place="sample", index=5, times=None)], num_workers=workers)
     assert trained(job) == all_but(5)
 
 

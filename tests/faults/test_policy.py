@@ -61,6 +61,9 @@ def test_the_vote_keeps_the_cause_and_not_its_effect_on_other_ranks():
         (Phase.DATA, [], None, (TimeoutClass.PREPARING, 10)),
         (Phase.REDUCE, [], None, (TimeoutClass.WAITING, 20)),
         (Phase.VALIDATION, [], None, (TimeoutClass.SLOW, 30)),
+        (Phase.HOOK, [], None, (TimeoutClass.SLOW, 30)),
+        (Phase.SAVE, [], None, (TimeoutClass.SLOW, 30)),
+        (Phase.START, [], None, (TimeoutClass.SLOW, 30)),
     ],
 )
 def test_the_deadline_of_each_kind_of_work(phase, stack, first_step_timeout, expected):

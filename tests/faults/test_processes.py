@@ -181,12 +181,13 @@ def flip_a_bit(trainer):
 
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_replica_that_differs_is_named_and_outvoted(job, undisturbed, rank):
-    outcome = job.run(
+    outcome = job.attempt(
         3, [Fault("epoch start", flip_a_bit, rank, step=10)], trainer__checkpoint__every_steps=1
     )
     [event] = job.events("replicas_differ")
     assert (event["ranks"], event["tensors"]) == ([rank], ["ema.last.weight"])
     assert outcome.state["ema"] == undisturbed(3)["ema"]
+    assert outcome.result["inexact_from"] is not None
 
 
 def test_state_that_is_not_synchronised_is_named(jobs):
@@ -200,7 +201,7 @@ def test_state_that_is_not_synchronised_is_named(jobs):
 
 
 def test_a_persistent_straggler_is_named_during_the_run(job):
-    job.run(2, [sleep(0.02, 1, times=None)], size=8 * 160, trainer__max_epochs=1, **RARE_SAVES)
+    job.attempt(2, [sleep(0.02, 1, times=None)], size=8 * 160, trainer__max_epochs=1, **RARE_SAVES)
     assert [event["straggler"] for event in job.events("straggler")] == [1]
 
 

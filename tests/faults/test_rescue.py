@@ -60,6 +60,12 @@ def test_when_the_rescuer_does_not_save_another_rank_does(jobs, fault):
     assert job.events("start")[1]["step"] == 3
 
 
+def test_when_two_rescuers_fail_a_third_saves(jobs):
+    job = jobs(Rescued, **RARE_SAVES)
+    job.attempt(4, [kill(3, step=2), raises(RuntimeError("twice"), place="rescue", times=2)])
+    assert job.status["checkpoint_step"] == 2
+
+
 def test_a_slow_rescue_that_gets_on_is_neither_given_up_nor_doubled(jobs):
     def slow_fetches():
         from hardy.checkpoint.staging import DirectFetcher

@@ -50,7 +50,7 @@ def test_the_number_of_workers_changes_nothing(job, undisturbed, workers):
         (signal.SIGTERM, 0, "forward", 7),
         (signal.SIGUSR1, 2, "backward", 3),
         (signal.SIGUSR2, 1, "validation", 5),
-        (signal.SIGTERM, 1, "epoch end", 5),
+        (signal.SIGHUP, 1, "epoch end", 5),
         (signal.SIGUSR1, 1, "configure", None),
     ],
 )

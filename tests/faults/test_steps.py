@@ -80,13 +80,20 @@ def test_undo_puts_back_everything_that_a_step_changes(jobs):
 
 
 def test_a_batch_that_always_raises_is_skipped_by_all_ranks(job):
-    outcome = job.run(3, [raises(RuntimeError("bad label"), 1, step=6, times=None)])
+    outcome = job.attempt(3, [raises(RuntimeError("bad label"), 1, step=6, times=None)])
     assert (outcome.state["updates"], outcome.result["step"], outcome.result["inexact_from"]) == (14, 15, 6)
     [event] = job.events("step_skipped")
     own = next(row for row in job.trace if row["step"] == 6 and row["indices"] == event["indices"])
     assert (event["step"], event["rank"], len(own["indices"])) == (6, 1, 4)
     assert "bad label" in event["traceback"]
     assert job.metric("lr")[8] == pytest.approx(0.005 * (1 + math.cos(math.pi * 7 / 15)))
+
+
+def test_too_many_skipped_steps_stop_the_run_though_none_are_in_a_row(job):
+    faults = [raises(RuntimeError("bad label"), step=step, times=None) for step in range(1, 23, 2)]
+    assert job.attempt(1, faults).code == 1
+    assert "Stopped at step 21: too many train steps were skipped" in job.status["reason"]
+    assert len(job.events("step_skipped")) == 10
 
 
 def test_a_skip_is_replayed_after_a_crash(jobs):
@@ -125,36 +132,45 @@ def test_out_of_memory_frees_the_failed_step_and_retries(jobs, undisturbed):
             return super().training_step(batch)
 
     job = jobs(Watched)
-    assert job.run(3, [Fault("forward", out_of_memory, 1, step=3)]).state == undisturbed(3)
-    assert "allocate memory" in job.events("step_retried")[0]["message"]
+    assert job.attempt(3, [Fault("forward", out_of_memory, 1, step=3)]).state == undisturbed(3)
+    [retry] = job.events("step_retried")  # The assert in the step would cause another.
+    assert "allocate memory" in retry["message"]
+
+
+def test_a_batch_is_split_again_until_it_fits(jobs):
+    job = jobs(Greedy, batch_size=16, trainer__faults__split_on_oom=True)
+    split = job.attempt(1, [Fault("allocate", out_of_memory, step=1, index=1, times=None)])
+    assert len(job.events("step_split")) == 3
+    assert [len(row["indices"]) for row in job.trace if row["step"] == 1] == [2] * 8
+    torch.testing.assert_close(split.tensors, jobs(Greedy, batch_size=16).run(1).tensors)
 
 
 def test_a_batch_that_never_fits_is_skipped_or_split(jobs):
     too_big = [Fault("allocate", out_of_memory, 1, step=3, index=1, times=None)]
     skipping, splitting = jobs(Greedy), jobs(Greedy, trainer__faults__split_on_oom=True)
-    assert skipping.run(2, too_big).state["updates"] == 20
-    split = splitting.run(2, too_big)
+    assert skipping.attempt(2, too_big).state["updates"] == 20
+    split = splitting.attempt(2, too_big)
     assert (split.state["updates"], split.result["inexact_from"]) == (21, 3)
     torch.testing.assert_close(split.tensors, jobs(Greedy).run(2).tensors)
 
 
 def test_a_loss_or_gradient_that_is_not_finite_once_changes_nothing(job, undisturbed):
     faults = [nan_loss(1, step=2), Fault("backward", lambda gradient: gradient * math.inf, 2, step=7)]
-    assert job.run(3, faults).state == undisturbed(3)
+    assert job.attempt(3, faults).state == undisturbed(3)
 
 
 def test_a_batch_that_is_not_finite_is_skipped_and_leaves_the_buffers_as_before(jobs):
     poisoned = Fault("sample", lambda sample: sample | {"x": sample["x"] * math.nan}, index=17, times=None)
     job = jobs(trainer__max_epochs=1)
-    outcome = job.run(3, [poisoned])
+    outcome = job.attempt(3, [poisoned])
     [event] = job.events("step_skipped")
     assert (event["indices"], len(job.events("step_retried"))) == ([17], 1)
     failing = raises(RuntimeError("the same step"), 0, step=event["step"], times=None)
-    assert outcome.state == jobs(trainer__max_epochs=1).run(3, [failing]).state
+    assert outcome.state == jobs(trainer__max_epochs=1).attempt(3, [failing]).state
 
 
 def test_a_negative_weight_is_named(job):
-    job.run(1, [Fault("forward", lambda loss: {"loss": loss, "weight": -1}, step=2, times=None)])
+    job.attempt(1, [Fault("forward", lambda loss: {"loss": loss, "weight": -1}, step=2, times=None)])
     assert ["'weight' is negative" in event["message"] for event in job.events("step_skipped")] == [True]
 
 
@@ -181,13 +197,15 @@ def test_weights_that_stop_being_finite_are_rolled_back_and_never_saved(jobs, st
 
 
 def test_weights_that_go_bad_on_one_rank_alone_cost_no_batch(job, undisturbed):
-    assert job.run(3, [Fault("after update", spoil_weights, 1, step=5)]).state == undisturbed(3)
+    assert job.attempt(3, [Fault("after update", spoil_weights, 1, step=5)]).state == undisturbed(3)
     assert job.events("rollback")
 
 
 def test_rollbacks_are_bounded(job):
-    outcome = job.run(1, [Fault("after update", spoil_weights, times=None, skip=5)])
+    outcome = job.run(1, [Fault("after update", spoil_weights, times=None, skip=5), kill(step=8)])
     assert outcome.code == 1 and "after 5 rollbacks" in job.status["reason"]
+    attempts = [event["attempt"] for event in job.events("rollback")]
+    assert len(attempts) == 5 and set(attempts) == {1, 2}
     restored = job.attempt(action=lambda trainer: trainer.validate()).returned[0]
     assert math.isfinite(restored["val/loss"])
 
@@ -204,7 +222,7 @@ def test_a_lasting_spike_is_rolled_back_only_when_asked(jobs):
 
 def test_one_high_loss_is_no_spike(job):
     high = Fault("forward", lambda loss: loss + 1e4, step=30)
-    outcome = job.run(1, [high], trainer__faults__spike_factor=20, trainer__max_epochs=4)
+    outcome = job.attempt(1, [high], trainer__faults__spike_factor=20, trainer__max_epochs=4)
     assert outcome.result["step"] > 40, "a spike from step 30 would be rolled back at step 40"
     assert not job.events("rollback", "step_skipped")
     assert job.metric("train/loss")[31] > 1e4
@@ -223,7 +241,7 @@ def test_a_bug_stops_the_run_once_and_loses_nothing(job, undisturbed, error, fir
 
 
 def test_a_run_too_short_for_a_streak_does_not_pass_for_trained(job):
-    assert job.run(1, [nan_loss(times=None)], trainer__max_steps=2).code == 1
+    assert job.attempt(1, [nan_loss(times=None)], trainer__max_steps=2).code == 1
 
 
 @pytest.mark.parametrize("place", ["configure", "after update", "epoch end", "validation"])

@@ -128,7 +128,7 @@ def test_a_rollback_replaces_the_values_that_were_sent(warm_jobs):
         trainer.model.last.bias.data.fill_(float("nan"))
 
     job = warm_jobs(logging_to(real_loggers))
-    assert job.run(1, [once_sent(9), Fault("after update", spoil, step=10)]).code == 0, job.log
+    assert job.attempt(1, [once_sent(9), Fault("after update", spoil, step=10)]).code == 0, job.log
     assert job.events("rollback")
     found = job.run(action=read_back).returned[0]
     for points in found.values():
@@ -178,7 +178,7 @@ def test_any_other_tracker_keeps_its_run_id_and_gets_each_step_once(jobs):
 def test_a_logger_that_fails_for_a_while_only_warns_and_then_catches_up(jobs, undisturbed):
     job, error = jobs(logging_to(Remote)), ConnectionError("bad key hunter2hunter2")
     faults = [raises(error, place="hyperparameters"), raises(error, place="log", step=3, times=2)]
-    assert job.run(1, faults, env={"WANDB_API_KEY": "hunter2hunter2"}).state == undisturbed(1)
+    assert job.attempt(1, faults, env={"WANDB_API_KEY": "hunter2hunter2"}).state == undisturbed(1)
     assert_level(received(job), job)
     assert len(job.events("logger_failed")) == 3
     assert "Remote failed" in job.log and "hunter2" not in job.log + str(job.events())
@@ -186,7 +186,7 @@ def test_a_logger_that_fails_for_a_while_only_warns_and_then_catches_up(jobs, un
 
 def test_one_step_that_a_logger_rejects_does_not_hold_up_the_rest(jobs):
     job = jobs(logging_to(Remote))
-    assert job.run(1, [raises(ValueError("no"), place="log", step=3, times=None)]).code == 0
+    assert job.attempt(1, [raises(ValueError("no"), place="log", step=3, times=None)]).code == 0
     assert [step for step, _ in received(job)["lr"]] == [step for step in range(1, 40) if step != 3]
 
 

@@ -42,7 +42,7 @@ def test_a_trial_continues_from_another_as_if_the_rate_had_been_set_by_hand(jobs
 def the_example(cfg):
     import population
 
-    population.StepResult.on_before_update = lambda self: at("forward", step=self.step)
+    population.Trial.on_before_update = lambda self: at("forward", step=self.step)
     changes = ["rounds=2", "epochs_per_round=1", "first_rates=[1e-5,3e-2]", "width=8"]
     best, result = population.evolve(population.hardy.load_config(population.CONFIG, args=changes))
     return plain(best.model.state_dict()), result.metrics, best.cfg.trainer.resume_from.partition("runs/")[2]
@@ -62,7 +62,7 @@ class Quiet:
     log_hyperparams = save = finalize = log_metrics
 
 
-class StepResult(Toy):
+class Trial(Toy):
     def configure_loggers(self):
         return Quiet()
 
@@ -99,7 +99,7 @@ def one_after_another(fates, call):
         multiprocessing.RawArray("q", 1)  # The standard library keeps its first block of shared memory.
         before = belongings()
         for fate in fates:
-            trainer = StepResult(configured(cfg, {"fate": fate, "trainer.run_dir": f"run-{fate}"}))
+            trainer = Trial(configured(cfg, {"fate": fate, "trainer.run_dir": f"run-{fate}"}))
             try:
                 ending = call(trainer)
             except SystemExit as error:

@@ -65,6 +65,14 @@ def test_another_model_or_dataset_size_is_refused_by_name(job, undisturbed, chan
     assert job.run(2).state == undisturbed(2)
 
 
+def test_an_allowed_dataset_size_starts_the_epoch_over(job):
+    job.attempt(2, STOP)
+    outcome = job.attempt(2, [], trainer__allow_changes=["size", "dataset_size"], size=60)
+    assert "epoch 1 starts over" in outcome.log and outcome.result["inexact_from"] == 10
+    seen = [index for row in job.trace if row["epoch"] == 1 and row["step"] >= 10 for index in row["indices"]]
+    assert sorted(seen) == list(range(60))
+
+
 def test_a_run_that_never_finished_a_step_may_change_freely(job, undisturbed):
     assert job.run(1, width=-1).code == 1
     assert job.attempt(1, [send(signal.SIGTERM, place="fit start")], lr=5.0).code == 75

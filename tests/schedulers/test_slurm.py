@@ -128,6 +128,7 @@ def test_a_job_that_starts_over_in_a_new_folder_says_so_and_gives_up(cluster):
     job = cluster.submit("--max-idle-requeues=1", "train.py")
     assert ending(cluster, job) == ("FAILED", 2)
     assert re.search("Giving up.*started again from step 0.*timestamp", cluster.log())
+    assert re.search("WARNING: this job was requeued, but .* is empty", cluster.log())
 
 
 @scenario("slurm")
