@@ -145,6 +145,15 @@ def test_a_batch_is_split_again_until_it_fits(jobs):
     torch.testing.assert_close(split.tensors, jobs(Greedy, batch_size=16).run(1).tensors)
 
 
+@pytest.mark.parametrize("splits", [False, True])
+def test_running_out_of_memory_in_every_step_suggests_splitting_only_if_it_is_off(job, splits):
+    outcome = job.attempt(
+        1, [Fault("forward", out_of_memory, times=None)], trainer__faults__split_on_oom=splits
+    )
+    assert outcome.code == 1 and "Lower the batch size" in job.status["reason"]
+    assert ("split_on_oom" in job.status["reason"]) is not splits
+
+
 def test_a_batch_that_never_fits_is_skipped_or_split(jobs):
     too_big = [Fault("allocate", out_of_memory, 1, step=3, index=1, times=None)]
     skipping, splitting = jobs(Greedy), jobs(Greedy, trainer__faults__split_on_oom=True)

@@ -80,6 +80,6 @@ class SaveSchedule:
         self._announced = self.interval
         return (
             f"Saving every {format_duration(self.interval)}: a save pauses training for {format_duration(pause)} "
-            f"and takes {format_duration(writing)} more to write, and {self._failures} attempt(s) have crashed in "
+            f"and takes {format_duration(writing)} more to write. The run has had {self._failures} crash(es) in "
             f"{format_duration(uptime)}."
         )

@@ -11,7 +11,7 @@ from hardy.faults.failures import ErrorKind, Failure
 from hardy.faults.skip_log import SkipLog
 
 _ADVICE = {
-    ErrorKind.OUT_OF_MEMORY: " Lower the batch size, or set trainer.faults.split_on_oom.",
+    ErrorKind.OUT_OF_MEMORY: " Lower the batch size.",
     ErrorKind.NONFINITE_LOSS: " Check the data, the loss and the learning rate.",
     ErrorKind.NONFINITE_GRADIENT: " Check the loss, the precision and the learning rate.",
 }
@@ -27,6 +27,7 @@ class SkipBudget:
         self._last_failure: Failure | None = None
         self._loader, self._progress, self._skip_log = loader, context.progress, skip_log
         self._fraction = context.settings.faults.max_skipped_fraction
+        self._could_split = loader == "train" and not context.settings.faults.split_on_oom
         self._sample_causes, self._step_causes = SkipCauses(), SkipCauses()
 
     def count_drops(
@@ -78,6 +79,8 @@ class SkipBudget:
         failure = self._last_failure
         assert failure is not None
         advice = _ADVICE.get(failure.kind, "")
+        if failure.kind is ErrorKind.OUT_OF_MEMORY and self._could_split:
+            advice += " Or set trainer.faults.split_on_oom."
         return Failed(
             f"Every {self._loader} step fails, so this is a bug and not a bad batch.{advice}\n{failure.full_text}"
         )

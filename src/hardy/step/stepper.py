@@ -88,7 +88,7 @@ class Stepper:
                 return self._skip(batch, report)
             if recovery is Recovery.SPLIT:
                 pieces *= 2
-                self._record(EventKind.STEP_SPLIT, f"Retrying in {pieces} pieces", error)
+                self._record(EventKind.STEP_SPLIT, f"Retrying, in {pieces} pieces,", error)
             else:
                 self._record(EventKind.STEP_RETRIED, "Retrying", error)
 
