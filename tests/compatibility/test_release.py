@@ -191,6 +191,12 @@ def test_a_lightning_module_with_its_data_module_and_metrics_resumes_exactly(rel
     assert_today_finishes_as_the_release_would(release, project, saved_at_kill=11)
 
 
+@forked
+def test_a_decorated_method_or_a_lambda_draws_the_same_random_numbers(release, projects):
+    then, now = (projects(PROGRAMS / "decorated.py").finish(source) for source in (release, TODAY))
+    assert now == then
+
+
 BAD = {"BAD_SAMPLE": 42, "BAD_STEP": 12}
 
 

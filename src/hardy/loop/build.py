@@ -67,8 +67,10 @@ def build(
     precision = Precision(settings.precision, context.device, spec.fabric)
     attributes = Attributes(spec.namespace, settings.checkpoint.exclude)
 
-    def call(method: Callable[[], Any], seed_label: str) -> Any:
+    def call(method: Callable[[], Any], name: str) -> Any:
         context.activity.enter(Phase.START)
+        # A decorator or a lambda may give the method another name. Released runs were seeded from that one.
+        seed_label = getattr(method, "__name__", name)
         seeds.seed_all(seeds.derive(settings.seed, seed_label), context.device)
         return method()
 
