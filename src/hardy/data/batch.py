@@ -70,6 +70,11 @@ class Layout:
     split: str | None = None
     """A checksum of the indices, where the dataset is a `Subset`."""
 
+    @property
+    def advance(self) -> int:
+        """How far one step moves the cursor. With sharded data, the cursor counts within one rank's shard."""
+        return max(1, self.per_step // self.world_size) if self.sharded else self.per_step
+
 
 class BatchSource(Protocol):
     """A DataLoader as hardy runs it: divided over the ranks, resumable, and with retries."""

@@ -58,7 +58,7 @@ class IterableSource:
     ) -> None:
         self.layout = layout
         self.position: Any = _start(loader.num_workers)
-        self.advance = max(1, layout.per_step // data_rank.ranks) if layout.sharded else layout.per_step
+        self.advance = layout.advance
         self._name, self._loader, self._pad, self._context = name, loader, pad, context
         self._classify, self._skip_log = classify, skip_log
         self._own, self._data_rank = data_rank, DataRank() if layout.sharded else data_rank

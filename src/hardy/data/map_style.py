@@ -55,7 +55,7 @@ class MapStyleSource:
         self._name, self._loader, self._pad = name, loader, pad
         self._context, self._samples = context, samples
         self._own_rank, self._data_rank = data_rank.rank, DataRank() if layout.sharded else data_rank
-        self.advance = max(1, layout.per_step // data_rank.ranks) if layout.sharded else layout.per_step
+        self.advance = layout.advance
         self._by_sample = layout.unit is Unit.SAMPLES
         self._is_unbatched = loader.batch_sampler is None
         self._sampler = loader.sampler if self._by_sample or self._is_unbatched else loader.batch_sampler

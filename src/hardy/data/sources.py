@@ -54,7 +54,7 @@ class BatchSources:
         if layout.sharded and per_step % layout.world_size:
             self._notice(
                 f"The data is sharded by rank, and {per_step} {layout.unit} per step do not divide by "
-                f"{layout.world_size} ranks. Each takes {max(1, per_step // layout.world_size)}."
+                f"{layout.world_size} ranks. Each takes {layout.advance}."
             )
         if layout.unit is Unit.STREAM_BATCHES and not keeps_own_state(loader.dataset):
             self._notice(

@@ -72,7 +72,7 @@ class LocalRanks:
         return next((rank.number for rank in stuck), None)
 
     def update(self, exits: list[Exited]) -> list[RankExit]:
-        """Take in what has happened, kill what is overdue, and return the endings that are new."""
+        """Take in what has happened, kill what is overdue, and return the exits that are new."""
         known = {rank_exit.rank for rank_exit in self.rank_exits}
         exited = {one.pid: one for one in exits}
         for rank in self._ranks:
