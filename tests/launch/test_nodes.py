@@ -147,3 +147,32 @@ def test_nodes_wait_for_a_lost_rendezvous_host_but_not_for_ever(site, network, s
     site.tell("finish")
     patient.expect(0), back.expect(0)
     assert site.notes("rescued", host="node2") and "frame #" not in patient.output
+
+
+def test_a_heartbeat_that_is_in_flight_at_the_end_does_not_abort_the_launcher(site, start, network):
+    site.script("pass")
+    site.write(
+        "slow_store.py",
+        """
+        import contextlib, datetime, pathlib, sys
+        from torch.distributed import HashStore
+        from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
+        from hardy.cli import main
+
+        def keep_alive(handler, original=DynamicRendezvousHandler._keep_alive):
+            original(handler)
+            pathlib.Path("beaten").touch()
+            with contextlib.suppress(RuntimeError):
+                HashStore().wait(["never"], datetime.timedelta(seconds=0.1))
+
+        DynamicRendezvousHandler._keep_alive = keep_alive
+        sys.exit(main())
+        """,
+    )
+    often = "--rdzv-conf=keep_alive_interval=0.001,keep_alive_max_attempt=30000"
+    host = site.start("--nnodes=2", often, *static(0), "train.py", host=network.pid("node2"))
+    other = site.start_python(
+        "slow_store.py", "run", "--nnodes=2", often, *static(1), "train.py", on=network.prefix("node1")
+    )
+    host.expect(0), other.expect(0)
+    assert (site.folder / "beaten").exists()

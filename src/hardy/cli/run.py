@@ -32,7 +32,7 @@ def main(argv: Sequence[str]) -> int:
 
         exit_code = Agent(flags, event_loop, server, Path(scratch), uuid.uuid4().hex[:12]).launch()
     if event_loop.has_running_threads:
-        # A thread that is stuck in a call to a lost host would abort the interpreter's shutdown.
+        # A thread that returns from a call to the store while the interpreter shuts down aborts the process.
         sys.stdout.flush()
         os._exit(exit_code)
     return exit_code

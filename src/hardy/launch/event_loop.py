@@ -39,7 +39,7 @@ class EventLoop:
         self._suspend_callbacks: list[Callable[[signal.Signals], None]] = []
         self._now, self._last_reading = 0.0, time.monotonic()
         self._echo_until = 0.0
-        self._threads: list[threading.Thread] = []
+        self._earlier_threads = set(threading.enumerate())
         self._awake, self._alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         wanted = {*STOP_SIGNALS, *extra_signals, signal.SIGTSTP}
         if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # nohup
@@ -84,9 +84,7 @@ class EventLoop:
                 future.set_exception(error)
             self.wake()
 
-        self._threads = [thread for thread in self._threads if thread.is_alive()]
-        self._threads.append(threading.Thread(target=run, name="hardy-nodes", daemon=True))
-        self._threads[-1].start()
+        threading.Thread(target=run, name="hardy-nodes", daemon=True).start()
         return future
 
     def finish(self, future: Future[T], seconds: float) -> bool:
@@ -98,7 +96,8 @@ class EventLoop:
 
     @property
     def has_running_threads(self) -> bool:
-        return any(thread.is_alive() for thread in self._threads)
+        """Whether any that the launcher started is left. That includes torch's, such as the rendezvous heartbeat."""
+        return not self._earlier_threads.issuperset(threading.enumerate())
 
     def close(self) -> None:
         # Once the job is stopping, a repeated signal must not replace its exit code.
