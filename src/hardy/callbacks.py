@@ -42,7 +42,7 @@ TRAINER_HOOKS = (
     Hook.FIT_END,
 )
 
-Handlers = Mapping[Hook, Callable[..., None]]
+Handlers = Mapping[Hook, Callable[..., object]]
 """One listener's hooks: only those that it implements, since some cost time just by being there."""
 
 
@@ -55,6 +55,6 @@ class Callbacks:
     def has(self, hook: Hook) -> bool:
         return bool(self._handlers[hook])
 
-    def call(self, hook: Hook, *args: Any) -> None:
-        for handler in self._handlers[hook]:
-            handler(*args)
+    def call(self, hook: Hook, *args: Any) -> list[object]:
+        """Returns what the listeners returned. No hook should return anything."""
+        return [handler(*args) for handler in self._handlers[hook]]

@@ -45,6 +45,7 @@ class Progress:
 
     metrics: dict[str, float] = field(default_factory=dict)
     validation_lost: int = 0
+    validation_changes_weights: bool = False
     best_value: float | None = None
     best_step: int | None = None
     best_lost: int = 0
@@ -64,6 +65,10 @@ class Progress:
     """See `faults/budget.py`."""
     bad_samples: set[str] = field(default_factory=set)
     inexact_from: int | None = None
+    inexact_reason: str | None = None
+    has_data_differed: bool = False
+    edited_files: dict[str, int] = field(default_factory=dict)
+    """The user's source files that have changed, each with the step from which its present text has run."""
 
     @property
     def position(self) -> tuple[object, ...]:
@@ -75,5 +80,8 @@ class Progress:
         self.best_value = self.best_step = self.patience_value = None
         self.best_lost = self.stale_validations = 0
 
-    def mark_inexact(self, step: int) -> None:
-        self.inexact_from = step if self.inexact_from is None else min(self.inexact_from, step)
+    def mark_inexact(self, reason: str, step: int | None = None) -> None:
+        """Note that from a step on, by default this one, the run may differ from an undisturbed one."""
+        step = self.step if step is None else step
+        if self.inexact_from is None or step < self.inexact_from:
+            self.inexact_from, self.inexact_reason = step, reason

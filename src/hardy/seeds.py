@@ -1,6 +1,7 @@
 """Derived randomness: a seed is a pure function of where it is used, so there is no state to save."""
 
 import random
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -25,9 +26,24 @@ def seed_numpy(key: int) -> None:
     np.random.seed(key >> 32)
 
 
+def set_initial_seed(seed: int) -> None:
+    """Have `torch.initial_seed()` return this. The numbers that torch draws next stay the same."""
+    state = torch.default_generator.get_state()
+    state.numpy()[:8].view(np.uint64)[0] = seed
+    torch.default_generator.set_state(state)
+
+
 def gpu_generator() -> torch.Generator | None:
     """That of this thread's GPU, if this process has started CUDA. A forked loader worker has not."""
     return torch.cuda.default_generators[torch.cuda.current_device()] if torch.cuda.is_initialized() else None
+
+
+GLOBAL_GENERATORS: dict[str, tuple[Callable[[int], object], Callable[[], object]]] = {
+    "torch": (seed_torch, lambda: torch.default_generator.get_state().numpy().tobytes()),
+    "numpy": (seed_numpy, lambda: np.random.random()),
+    "random": (random.seed, random.random),
+}
+"""How to seed each one, and how to read something that tells where it stands."""
 
 
 def seed_all(key: int, device: torch.device | None = None) -> None:

@@ -1,9 +1,11 @@
 """Walking, copying and checking nested values that hold tensors."""
 
 import copy
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 _IMMUTABLE = (int, float, str, bool, bytes, type(None))
@@ -36,6 +38,26 @@ def copy_tensors(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(copy_tensors, value))
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
+def is_equal(one: Any, other: Any) -> bool:
+    """Whether two nested values hold the same. NaN equals NaN, and other objects count only by their type."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    if isinstance(one, Mapping):
+        return one.keys() == other.keys() and all(is_equal(item, other[key]) for key, item in one.items())
+    if isinstance(one, list | tuple | deque):
+        return len(one) == len(other) and all(map(is_equal, one, other))
+    if isinstance(one, torch.Tensor):
+        return one.shape == other.shape and (one.is_sparse or bool(((one == other) | (one != one)).all()))
+    if isinstance(one, np.ndarray | np.generic):
+        return bool(one.tobytes() == other.tobytes())
+    return bool(one == other or one != one) if isinstance(one, (*_IMMUTABLE, set)) else True
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    """As an attribute of `torch`."""
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

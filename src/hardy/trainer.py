@@ -1,7 +1,7 @@
 """The class that users subclass."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import torch
 from omegaconf import DictConfig
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
 
 from hardy import compat
 from hardy.callbacks import TRAINER_HOOKS
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
     from lightning.fabric import Fabric
 
 T = TypeVar("T")
+Loader = Iterable[Any] | Callable[[], Any]
 
 
 class Trainer:
@@ -77,11 +77,14 @@ class Trainer:
         """Return an optimizer, or any of Lightning's forms. A scheduler must state its interval."""
         raise self.__missing("configure_optimizers")
 
-    def train_dataloader(self) -> DataLoader[Any]:
-        """Return an ordinary DataLoader over the whole dataset. hardy shards and resumes it."""
+    def train_dataloader(self) -> Loader:
+        """Return an ordinary DataLoader over the whole dataset. hardy shards and resumes it.
+
+        Any other iterable of batches works too, and so does a function that gives one batch at each call.
+        """
         raise self.__missing("train_dataloader")
 
-    def val_dataloader(self) -> DataLoader[Any] | Mapping[str, DataLoader[Any]] | None:
+    def val_dataloader(self) -> Loader | Mapping[str, Loader] | None:
         """Optionally return a DataLoader, or a dict of them."""
         return None
 
@@ -90,7 +93,7 @@ class Trainer:
         raise self.__missing("training_step")
 
     def validation_step(self, batch: Any) -> Any:
-        """Return a dict of batch means."""
+        """Return a dict of batch means, or of tensors with one value for each sample."""
         raise self.__missing("validation_step")
 
     def configure_loggers(self) -> Any:
@@ -116,7 +119,7 @@ class Trainer:
         """Called after each update that was applied. `step_outputs` holds what the step returned."""
 
     def on_validation_end(self, metrics: dict[str, float]) -> None:
-        """Called after each validation. What is logged here can be monitored like any validation metric."""
+        """Called after each validation, in eval mode. What is logged here can be monitored like its metrics."""
 
     def on_epoch_end(self) -> None:
         """Called after the epoch's validation."""

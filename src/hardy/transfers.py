@@ -7,15 +7,15 @@ every other thread, and so the rescue of a rank whose stream is stuck.
 import copy
 import inspect
 import math
-from abc import ABC
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
 from functools import cache
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
+
+from hardy.batches import map_batch
 
 Number = torch.Tensor | float
 
@@ -76,20 +76,9 @@ class Readback:
         return self._values
 
 
-class _Movable(ABC):  # noqa: B024
+def _is_movable(item: Any) -> bool:
     """Anything with a method `to`, as in Lightning."""
-
-    @classmethod
-    def __subclasshook__(cls, other: type) -> bool:
-        return callable(getattr(other, "to", None))
-
-
-class _Frozen(ABC):  # noqa: B024
-    """A frozen dataclass, which `apply_to_collection` refuses."""
-
-    @classmethod
-    def __subclasshook__(cls, other: type) -> bool:
-        return getattr(getattr(other, "__dataclass_params__", None), "frozen", False)
+    return callable(getattr(type(item), "to", None))
 
 
 class Uploader:
@@ -114,16 +103,11 @@ class Uploader:
         self._ahead = {}
 
     def move(self, batch: Any) -> Any:
-        return apply_to_collection(batch, (_Movable, _Frozen), self._move_one)
+        return map_batch(batch, _is_movable, self._move_one)
 
     def _move_one(self, item: Any) -> Any:
         if id(item) in self._ahead:
             return self._ahead.pop(id(item))[1]
-        if not hasattr(item, "to"):
-            item = copy.copy(item)
-            for field in fields(item):
-                object.__setattr__(item, field.name, self.move(getattr(item, field.name)))
-            return item
         options = (
             {"non_blocking": True} if self._device.type == "cuda" and _can_skip_wait(item.__class__) else {}
         )
@@ -147,7 +131,7 @@ def _host_tensors(data: Any) -> Iterator[torch.Tensor]:
     """The tensors that `Uploader.move` will move. An object with its own `to` decides about its own."""
     if type(data) is torch.Tensor and data.is_cpu and data.layout is torch.strided:
         yield data
-    elif isinstance(data, _Movable):
+    elif _is_movable(data):
         return
     elif isinstance(data, Mapping | list | tuple):
         for item in data.values() if isinstance(data, Mapping) else data:

@@ -45,7 +45,7 @@ class Training:
         self.state, self.rank_state, self.generator = {"seen": 0}, {"sums": []}, torch.Generator()
         self.generator.manual_seed(seed)
         self.optimizer, self.progress = torch.optim.AdamW(self.model.parameters()), Progress()
-        context = SimpleNamespace(peers=SimpleNamespace(rank=0), device=CPU, progress=self.progress)
+        context = SimpleNamespace(peers=SimpleNamespace(rank=0, size=1), device=CPU, progress=self.progress)
         self.registry = StateRegistry(
             context,
             Attributes(vars(self), managed=[self.optimizer]),

@@ -48,13 +48,13 @@ class Saver:
         ownership: Ownership,
         schedule: SaveSchedule,
         *,
-        about: dict[str, Any],
+        about: Callable[[], dict[str, Any]],
         writer_peers: Peers,
         local_ranks: int,
-        before_commit: Callable[[Name], None],
+        before_commit: Callable[[Name], object],
         after_commit: Callable[[Name], None],
     ) -> None:
-        """`about` is stored in every manifest: the config and the data layout."""
+        """`about` gives what a manifest holds beside the state, such as the config."""
         self._context, self._peers, self._progress = context, context.peers, context.progress
         self._state, self._ownership, self._schedule, self._about = state, ownership, schedule, about
         self._writer_peers = writer_peers
@@ -181,6 +181,10 @@ class Saver:
             return True
         began, fetched = time.monotonic(), 0
         with self._direct.on_own_stream():  # A `state_dict` may copy, and the training stream may be stuck.
+            if not self._state.weight_check.allow_rescue(self._direct):
+                message = "No rescue checkpoint: the validation had swapped other weights in."
+                self._context.recorder.record(Event(EventKind.CHECKPOINT_FAILED, message, cause="rescue"))
+                return False
             captured = self._state.capture(before_step=True)
         everything = in_file_order(captured.replicated_tensors | captured.own_tensors)
 
@@ -213,10 +217,11 @@ class Saver:
     def _capture_own_share(self) -> tuple[Captured, dict[str, torch.Tensor], bool]:
         """The state, the tensors that this rank writes, and whether its tree is the one that counts."""
         peers = self._peers
+        self._state.metrics.pool()
         captured = peers.run_on_all("capture", self._state.capture)
         if divergence := find_divergence(captured, peers):
             self._context.recorder.record(divergence.as_event(self._progress.step))
-            self._progress.mark_inexact(self._progress.step)
+            self._progress.mark_inexact("the ranks' states differed")
             captured, self.replicas_differ = self._state.capture(), True
             writers = dict.fromkeys(captured.replicated_tensors, divergence.trusted_rank)
         else:
@@ -235,7 +240,7 @@ class Saver:
         """A request to write the live tensors."""
         return WriteRequest(
             name=name,
-            about=self._about,
+            about=self._about(),
             replicated=captured.replicated if holds_tree else None,
             own=captured.own,
             entries={key: describe(tensor) for key, tensor in mine.items()},

@@ -11,8 +11,10 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 from typing import BinaryIO
 
+import numpy as np
 import torch
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
@@ -39,8 +41,12 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
-    """The memory of a contiguous CPU tensor."""
-    return as_bytes(tensor).numpy().data if tensor.numel() else memoryview(bytearray())
+    """The memory of a contiguous CPU tensor. After `numpy()` it could never be resized again, as a buffer may be."""
+    if not tensor.numel():
+        return memoryview(bytearray())
+    view = as_bytes(tensor)
+    layout = {"data": (view.data_ptr(), False), "shape": (len(view),), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=layout, owner=view)).data
 
 
 def in_file_order(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

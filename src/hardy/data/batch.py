@@ -45,6 +45,10 @@ class Batch(NamedTuple):
     """Where a stream stands after this batch."""
     peek_next: Callable[[], Any] = lambda: None
     """The data of the next step's first micro-batch, if a worker has delivered it. Loads nothing itself."""
+    preview: Callable[[], Any] = lambda: None
+    """The data of this step's first micro-batch, or None if it has a fault. The first `load` gets the same."""
+    regroup: Callable[[], None] | None = None
+    """Makes later loads avoid micro-batches of one sample. It is None on all ranks or on none."""
 
 
 class Unit(StrEnum):
@@ -69,6 +73,8 @@ class Layout:
     """Whether each rank's loader holds only that rank's data."""
     split: str | None = None
     """A checksum of the indices, where the dataset is a `Subset`."""
+    shares_order: bool | None = None
+    """Whether the sampler deals one random order to the ranks, so that all must seed it alike. None if unknown."""
 
     @property
     def advance(self) -> int:

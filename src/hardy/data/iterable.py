@@ -7,7 +7,7 @@ already sharded, every rank reads every lane and keeps its own micro-batches.
 import copy
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,8 +16,11 @@ from torch.utils.data import DataLoader
 
 from hardy import seeds
 from hardy.data import order
+from hardy.data.adapters import WrappedLoader
 from hardy.data.batch import Batch, Drop, Layout, Loaded, MicroBatch, count_samples
+from hardy.data.fingerprint import Fingerprint, fingerprint
 from hardy.data.outage import Outage, pause_before_retry
+from hardy.data.sample_reader import base_seed
 from hardy.data.stream_reader import StreamPart, StreamReader, StreamTask
 from hardy.data.workers import PendingBatch, Workers
 from hardy.distributed.context import RunContext
@@ -37,10 +40,18 @@ class _Lane:
     """Micro-batches consumed."""
     state: Any = None
     has_ended: bool = False
+    carried: dict[str, Any] | None = None
+    moved: dict[str, Any] | None = None
+    """What the last epoch has left in the dataset, and what this one has so far."""
 
 
-def _start(workers: int) -> dict[str, Any]:
-    return {"workers": workers, "turn": 0, "lanes": [vars(_Lane()) for _ in range(workers or 1)]}
+def _start(workers: int, carried: Sequence[Any] = ()) -> dict[str, Any]:
+    lanes = [vars(_Lane(carried=own)) for own in carried or [None] * (workers or 1)]
+    return {"workers": workers, "turn": 0, "lanes": lanes, "has_base_seed": True}
+
+
+def _first_data(part: StreamPart) -> Any:
+    return part.kept[0][0] if part.kept else None
 
 
 class IterableSource:
@@ -63,7 +74,11 @@ class IterableSource:
         self._classify, self._skip_log = classify, skip_log
         self._own, self._data_rank = data_rank, DataRank() if layout.sharded else data_rank
         self._reader = StreamReader(loader)
-        self._workers = Workers(self._reader, loader, context)
+        self._workers = Workers(self._reader, loader, context, self._in_first_epoch)
+        self._carries_state = loader.persistent_workers or not loader.num_workers
+        self._seeded_alike: tuple[str, ...] | None = None
+        self.has_changed = False
+        """Set on all ranks when a stream that was read again has given other samples."""
         self._next_pending: PendingBatch | None = None
         size = order.length(loader)
         # Each lane may end on a short step, and a schedule must not run out before the epoch does.
@@ -75,22 +90,40 @@ class IterableSource:
 
     def close(self) -> None:
         self._workers.stop()
+        if isinstance(self._loader.dataset, WrappedLoader):  # That ends the loader's own workers.
+            self._reader.rewind()
 
     def first_micro_batch(self) -> Any:
         """Read the start of the stream. It is the same on all ranks unless their streams are sharded."""
-        task = StreamTask(
-            0, seeds.derive(self._context.settings.seed, "look"), 0, 1, DataRank(), False, (0, None)
+        key = seeds.derive(self._context.settings.seed, "look")
+        task = StreamTask(0, key, 0, 1, DataRank(), False, (0, None), base_seed(key))
+        return [data for data, *_ in self._read_start(task, 0).kept]
+
+    @property
+    def is_from_release(self) -> bool:
+        return bool(self.position) and "has_base_seed" not in self.position
+
+    def continues_otherwise_than_release(self, epoch: int) -> bool:
+        """Whether a position that release 1 saved leads to other samples now, or lacks what earlier epochs left."""
+        lane = max(0, self._workers.count - 1)
+        task = self._task(epoch, lane, _Lane(), 0, has_base_seed=True)._replace(
+            data_rank=DataRank(), pad=False
         )
-        self._reader.set_epoch(0)
+        new, old = (self._read_start(one, lane) for one in (task, task._replace(base_seed=None)))
+        is_same = fingerprint([kept[0] for kept in new.kept]) == fingerprint([kept[0] for kept in old.kept])
+        return not is_same or bool(epoch and self._carries_state and new.moved)
+
+    def _read_start(self, task: StreamTask, lane: int) -> StreamPart:
+        self._set_epoch(task.epoch)
         try:
-            return [data for data, *_ in self._load_with_retries(self._workers.submit(task, 0)).kept]
+            return self._load_with_retries(self._workers.submit(task, lane))
         finally:
             self.close()
             if not self._workers.count:
                 self._reader.rewind()
 
     def batches(self, epoch: int, cursor: int) -> Generator[Batch, None, None]:
-        position = self.position if cursor else _start(self._loader.num_workers)
+        position = self.position if cursor else _start(self._loader.num_workers, self._carried_into(epoch))
         parts = self._parts(epoch, position)
         try:
             while True:
@@ -101,15 +134,21 @@ class IterableSource:
                 samples = sum(counts) * (self._loader.batch_size or 1)
                 numbers = [number for *_, numbers in part.kept for number in numbers]
                 load = partial(self._load, part, epoch, position)
-                yield Batch(samples, numbers, load, position=position, peek_next=self._peek)
+                preview = partial(_first_data, part)
+                yield Batch(samples, numbers, load, position=position, peek_next=self._peek, preview=preview)
         finally:
             self._next_pending = None
             if not self._loader.persistent_workers:
                 self.close()
 
+    def _carried_into(self, epoch: int) -> list[Any]:
+        last = self.position if epoch and self._carries_state else None
+        is_known = last and last["workers"] == self._loader.num_workers
+        return [lane.get("moved") for lane in last["lanes"]] if last and is_known else []
+
     def _peek(self) -> Any:
         arrived = self._next_pending and self._workers.peek(self._next_pending)
-        return next((data for data, *_ in StreamPart(*arrived).kept), None) if arrived else None
+        return _first_data(StreamPart(*arrived)) if arrived else None
 
     def _next_on_all_ranks(
         self, parts: Iterator[tuple[StreamPart, Any]]
@@ -121,10 +160,18 @@ class IterableSource:
         except HardyError as error:
             problem = error.to_json()
         self._context.activity.enter(Phase.REDUCE)
-        every: list[Any] = self._context.peers.gather("stream", [found[0].found if found else 0, problem])
-        if problem := next((problem for _, problem in every if problem), None):
+        moved = found and found[0].moved and fingerprint(found[0].moved)
+        every = self._context.peers.gather(
+            "stream", [found[0].found if found else 0, problem, self.has_changed, moved]
+        )
+        counts, problems, changes, moves = map(list[Any], zip(*every, strict=True))
+        if problem := next(filter(None, problems), None):
             raise StopTraining(HardyError.from_json(problem))
-        counts = [count for count, _ in every]
+        self.has_changed = any(changes)
+        if found and not self.layout.sharded and any(theirs != moves[0] for theirs in moves):
+            self._carries_state = False  # Unseeded generators. All ranks must hold one and the same position.
+            for lane in found[1]["lanes"]:
+                lane["moved"] = None
         if not self.layout.sharded and len(set(counts)) > 1:
             raise StopTraining(
                 UsageError(
@@ -139,21 +186,21 @@ class IterableSource:
         workers, turn = position["workers"], position["turn"]
         if workers != self._workers.count:
             self._workers.resize(workers)
-        # Hugging Face keeps the epoch in shared memory, where workers that all move it would race.
-        self._reader.set_epoch(epoch)
+        self._set_epoch(epoch)
         lanes = [_Lane(**lane) for lane in position["lanes"]]
         queues: list[deque[PendingBatch]] = [deque() for _ in lanes]
-        shard = self._own.rank * self.layout.sharded
+        last_seen: list[Fingerprint | None] = [None for _ in lanes]
+        has_base_seed = position.get("has_base_seed", False)
+
+        def position_now() -> dict[str, Any]:
+            now: dict[str, Any] = position | {"turn": turn, "lanes": [vars(lane) for lane in lanes]}
+            return now
 
         def top_up(index: int) -> None:
             lane, queue = lanes[index], queues[index]
             while not lane.has_ended and len(queue) < max(1, self._workers.prefetch // len(lanes)):
-                key = seeds.derive(self._context.settings.seed, self._name, epoch, shard, index)
-                first = lane.number + len(queue) * self.advance
-                task = StreamTask(
-                    epoch, key, first, self.advance, self._data_rank, self._pad, (lane.number, lane.state)
-                )
-                queue.append(self._workers.submit(task, index))
+                task = self._task(epoch, index, lane, len(queue), has_base_seed)
+                queue.append(self._workers.submit(task._replace(last_seen=last_seen[index]), index))
 
         for index in range(len(lanes)):
             top_up(index)
@@ -162,21 +209,80 @@ class IterableSource:
             if lanes[index].has_ended:
                 continue
             pending = queues[index].popleft()
-            part = self._load_with_retries(pending)
+            # For a reader that has to start over, tell what this rank has seen since the task was sent.
+            lane = lanes[index]
+            part = self._load_with_retries(
+                pending, known=(lane.number, lane.state), last_seen=last_seen[index]
+            )
             if pending.reply is not None and pending.reply.errors:
                 queues[index].clear()  # They were meant for a reader that has lost its place.
-            lanes[index] = _Lane(lanes[index].number + part.found, part.state, part.has_ended)
+            moved = part.moved if self._carries_state else None
+            lanes[index] = _Lane(
+                lane.number + part.found, part.state, part.has_ended, lane.carried, moved or None
+            )
+            last_seen[index], self.has_changed = part.last_seen, self.has_changed or part.has_changed
             top_up(index)
             if part.found:
                 in_turn = (n % len(lanes) for n in range(turn, turn + len(lanes)))
                 self._next_pending = next((queues[n][0] for n in in_turn if not lanes[n].has_ended), None)
-                yield part, {"workers": workers, "turn": turn, "lanes": [vars(lane) for lane in lanes]}
+                yield part, position_now()
+        if self._name == "train" and any(
+            lane.moved for lane in lanes
+        ):  # It may count the epoch only at its end.
+            self.position = position_now()
 
-    def _load_with_retries(self, pending: PendingBatch) -> StreamPart:
+    def _set_epoch(self, epoch: int) -> None:
+        """Do it here too: Hugging Face keeps the epoch in shared memory, where workers that all move it would race."""
+        if self._workers.count:
+            self._reader.set_epoch(epoch)
+
+    def _key(self, epoch: int, shard: int, lane: int) -> int:
+        return seeds.derive(self._context.settings.seed, self._name, epoch, shard, lane)
+
+    def _task(self, epoch: int, index: int, lane: _Lane, steps_ahead: int, has_base_seed: bool) -> StreamTask:
+        task = StreamTask(
+            epoch,
+            self._key(epoch, self._own.rank * self.layout.sharded, index),
+            lane.number + steps_ahead * self.advance,
+            self.advance,
+            self._data_rank,
+            self._pad,
+            (lane.number, lane.state),
+            base_seed(self._key(epoch, 0, 0)) if has_base_seed else None,
+            lane.carried,
+        )
+        return task._replace(seeded_alike=self._find_seeded_alike(task) if has_base_seed else ())
+
+    def _in_first_epoch(self, task: StreamTask, lane: int) -> StreamTask:
+        if task.base_seed is None or not task.epoch:
+            return task
+        key = self._key(0, self._own.rank * self.layout.sharded, lane)
+        return task._replace(key=key, base_seed=base_seed(self._key(0, 0, 0)))
+
+    def _find_seeded_alike(self, task: StreamTask) -> tuple[str, ...]:
+        """Ask two workers how `worker_init_fn` has left the generators. Equal ones are to shuffle alike."""
+        if self._loader.worker_init_fn is None or self._workers.count < 2:
+            return ()
+        if self._seeded_alike is None:
+            shard = self._own.rank * self.layout.sharded
+            tasks = (
+                task._replace(key=self._key(task.epoch, shard, lane), micro_batches=0) for lane in (0, 1)
+            )
+            asked = [self._workers.submit(one, lane) for lane, one in enumerate(tasks)]
+            one, other = (self._answer(pending) for pending in asked)
+            self._seeded_alike = tuple(name for name in one if one[name] == other[name])
+        return self._seeded_alike
+
+    def _load_with_retries(self, pending: PendingBatch, **on_retry: Any) -> StreamPart:
+        return StreamPart(*self._answer(pending, **on_retry))
+
+    def _answer(self, pending: PendingBatch, **on_retry: Any) -> Any:
         """Get a part. A stream that has raised cannot continue past the bad sample, so it is opened again."""
         context, began, outage, tries = self._context, time.monotonic(), None, 0
         while errors := (reply := self._workers.result(pending)).errors:
             error, tries = errors[0], tries + 1
+            if isinstance(error.exception, HardyError):
+                raise error.exception
             may_retry = (
                 error.exception is None or choose_action(error.exception, self._classify) is Action.RETRY
             )
@@ -204,8 +310,8 @@ class IterableSource:
                 )
             if error.kind is ErrorKind.WORKER_INIT:
                 self.close()
-            pending = self._workers.submit(pending.task, pending.lane)
-        return StreamPart(*reply.data)
+            pending = self._workers.submit(pending.task._replace(**on_retry), pending.lane)
+        return reply.data
 
     def _record_drops(self, part: StreamPart, epoch: int, position: Any) -> list[Drop]:
         pass_number = epoch if self._name == "train" else self._context.progress.step

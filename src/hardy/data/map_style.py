@@ -1,7 +1,7 @@
 """The batches of a loader with a map-style dataset."""
 
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, count, islice
@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader
 from hardy import seeds
 from hardy.data import order
 from hardy.data.batch import Batch, Layout, Loaded, MicroBatch, Unit, count_samples
-from hardy.data.partition import Slot, cut, split_batches, split_samples
+from hardy.data.partition import Slot, cut, split_batches, split_in_pairs, split_samples
 from hardy.data.sample_reader import Task
-from hardy.data.sample_retries import SampleLoader
+from hardy.data.sample_retries import SampleLoader, epoch_key
 from hardy.data.sampler_history import SamplerHistory
 from hardy.data.workers import PendingBatch
 from hardy.distributed.context import RunContext
@@ -33,6 +33,9 @@ class _Planned:
 
     samples: int
     slots: list[Slot]
+    first_lane: int = 0
+    in_pairs: Callable[[], list[Slot]] | None = None
+    """Other slots for the same samples, if hardy's own division has left one of them alone."""
     tasks: Sequence[Task] = ()
     pending_batches: Sequence[PendingBatch] = ()
     error: HardyError | None = None
@@ -59,7 +62,9 @@ class MapStyleSource:
         self._by_sample = layout.unit is Unit.SAMPLES
         self._is_unbatched = loader.batch_sampler is None
         self._sampler = loader.sampler if self._by_sample or self._is_unbatched else loader.batch_sampler
-        self._lanes = count()
+        self.is_same_in_all_epochs = not samples.reader.has_epochs
+        self.last_task: Task | None = None
+        """Of the first micro-batch of the last step that was loaded."""
         self._history = SamplerHistory(self._sampler)
         # The user's own sampler may depend on the steps so far.
         self._planned_at_once = _PLANNED_AT_ONCE if order.is_replaced(self._sampler) else 0
@@ -96,7 +101,9 @@ class MapStyleSource:
                     return
                 indices = list(chain.from_iterable([slot.indices for slot in planned.slots]))
                 load = partial(self._load, planned, epoch, key, pass_number)
-                yield Batch(planned.samples, indices, load, can_be_cut, peek_next=peek_next)
+                regroup = partial(self._regroup, planned) if can_be_cut and self._by_sample else None
+                preview = partial(self._preview, planned)
+                yield Batch(planned.samples, indices, load, can_be_cut, None, peek_next, preview, regroup)
         finally:
             if not self._loader.persistent_workers:  # New ones see what the hooks did to the dataset.
                 self.close()
@@ -104,8 +111,33 @@ class MapStyleSource:
     def _submit(self, planned: _Planned, epoch: int, key: int, pass_number: int) -> None:
         planned.tasks = [Task(epoch, key, slot.positions, slot.indices) for slot in planned.slots]
         planned.pending_batches = [
-            self._samples.submit(task, next(self._lanes), pass_number) for task in planned.tasks
+            self._samples.submit(task, lane, pass_number)
+            for lane, task in enumerate(planned.tasks, planned.first_lane)
         ]
+
+    def _preview(self, planned: _Planned) -> Any:
+        if not planned.pending_batches or planned.pending_batches[0].task is not planned.tasks[0]:
+            return None
+        self._samples.reader.set_epoch(planned.tasks[0].epoch)
+        return self._samples.workers.preview(planned.pending_batches[0])
+
+    def read_again(self, task: Task) -> Any:
+        """An earlier micro-batch's data, or None if it fails. Call it while no epoch is being read."""
+        workers = self._samples.workers
+        try:
+            return workers.result(workers.submit(task, 0)).data
+        finally:
+            self.close()
+
+    def _regroup(self, planned: _Planned) -> None:
+        if planned.in_pairs is not None:
+            planned.slots, planned.in_pairs = self._numbered(planned.in_pairs()), None
+
+    def _numbered(self, slots: list[Slot]) -> list[Slot]:
+        """Make the slots' numbers differ between shards."""
+        if not self.layout.sharded:
+            return slots
+        return [slot._replace(number=slot.number * self.layout.world_size + self._own_rank) for slot in slots]
 
     def _peek(self, ahead: deque[_Planned]) -> Any:
         return (
@@ -115,9 +147,11 @@ class MapStyleSource:
         )
 
     def _key(self, epoch: int) -> int:
-        return seeds.derive(
-            self._context.settings.seed, self._name, epoch, self._own_rank * self.layout.sharded
-        )
+        return epoch_key(self._context.settings.seed, self._name, epoch, self._own_rank * self.layout.sharded)
+
+    def _order_key(self, epoch: int) -> int:
+        shard = self._own_rank * self.layout.sharded * (not self.layout.shares_order)
+        return seeds.derive(epoch_key(self._context.settings.seed, self._name, epoch, shard), "order")
 
     def _with_other_shards(self, planned: _Planned | None) -> _Planned | None:
         """Agree on whether the epoch continues. A rank out of data steps with none, unless shapes must be equal."""
@@ -127,19 +161,23 @@ class MapStyleSource:
             return None
         planned = planned or _Planned(0, [])
         planned.samples = sum(samples or 0 for samples in every)
-        planned.slots = [s._replace(number=s.number * len(every) + self._own_rank) for s in planned.slots]
+        planned.slots = self._numbered(planned.slots)
         return planned
 
     def _plan(self, epoch: int, cursor: int) -> Iterator[_Planned]:
         position = reached = cursor
         try:
             self._context.activity.enter(Phase.START)  # A sampler may take long before its first index.
+            self._samples.start_epoch(epoch)
             start = cursor if self._by_sample else 0
-            items = self._history.walk(lambda number: seeds.derive(self._key(number), "order"), epoch, start)
+            items = self._history.walk(self._order_key, epoch, start)
             if not self._by_sample:
                 items = ([item] if self._is_unbatched else item for item in items)
                 position = sum(len(batch) for batch in islice(items, cursor))
-            while True:
+            # A step goes to the same workers after a resume, since a dataset can ask which one it is in.
+            size, ranks = self._loader.batch_size or 1, self._data_rank.ranks
+            each = -(-self.advance // (ranks * size if self._by_sample else ranks))
+            for first_lane in count(cursor // self.advance * each, each):
                 taken: list[Any] = []
                 try:
                     taken.extend(islice(items, self.advance))
@@ -147,13 +185,16 @@ class MapStyleSource:
                     reached += len(taken)
                 if len(taken) < (self.advance if self._drops_last else 1):
                     return
+                in_pairs = None
                 if self._by_sample:
-                    samples, size = len(taken), self._loader.batch_size or 1
+                    samples = len(taken)
                     slots = split_samples(taken, position, size, self._data_rank, self._pad)
+                    if size > 1 and samples < 2 * each * ranks:
+                        in_pairs = partial(split_in_pairs, taken, position, self._data_rank)
                 else:
                     samples = sum(len(batch) for batch in taken)
                     slots = split_batches(taken, position, self._data_rank, self._pad)
-                yield _Planned(samples, slots)
+                yield _Planned(samples, slots, first_lane, in_pairs)
                 position += samples
         except Exception as error:
             where = f"The {self._name} sampler raised an error at position {reached} of epoch {epoch}."
@@ -164,13 +205,12 @@ class MapStyleSource:
             raise planned.error
         if pieces > 1:
             planned.pending_batches = ()
-            planned = _Planned(
-                planned.samples, [part for slot in planned.slots for part in cut(slot, pieces)]
-            )
+            slots = [part for slot in planned.slots for part in cut(slot, pieces)]
+            planned = _Planned(planned.samples, slots, planned.first_lane)
         if not planned.pending_batches:
             self._submit(planned, epoch, key, pass_number)
         pending_batches, planned.pending_batches = planned.pending_batches, ()
-        loaded = Loaded([], [])
+        loaded, self.last_task = Loaded([], []), planned.tasks[0] if planned.tasks else None
         for slot, task, pending in zip(planned.slots, planned.tasks, pending_batches, strict=True):
             data, kept, drops = self._samples.load(task, pending, pass_number)
             loaded.drops.extend(drops)

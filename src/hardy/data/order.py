@@ -79,18 +79,24 @@ def walk(sampler: Any, key: int, epoch: int, start: int = 0) -> Iterator[Any]:
         return islice(batches, start, None)
     if not is_replaced(sampler):
         return islice(_under_seed(sampler, key, epoch), start, None)
+    set_epoch(sampler, epoch)
     size = length(sampler) or 0
     if isinstance(sampler, RandomSampler) or getattr(sampler, "shuffle", False):
         return shuffled(size, key, start)
     return iter(range(start, size))
 
 
-def _under_seed(sampler: Iterable[Any], key: int, epoch: int) -> Iterator[Any]:
-    """Run a sampler a block at a time, each under its own seed: it shares the generators with the steps."""
-    seeds.seed_all(seeds.derive(key, "start"))
+def set_epoch(sampler: Any, epoch: int) -> None:
     for part in (sampler, getattr(sampler, "sampler", None)):
         if hasattr(part, "set_epoch"):
             part.set_epoch(epoch)  # type: ignore[union-attr]
+
+
+def _under_seed(sampler: Iterable[Any], key: int, epoch: int) -> Iterator[Any]:
+    """Run a sampler a block at a time, each under its own seed: it shares the generators with the steps."""
+    seeds.seed_all(seeds.derive(key, "start"))
+    set_epoch(sampler, epoch)
+    for part in (sampler, getattr(sampler, "sampler", None)):
         if isinstance(generator := getattr(part, "generator", None), torch.Generator):
             generator.manual_seed(key)
     items = iter(sampler)

@@ -45,6 +45,19 @@ def split_samples(
     return slots
 
 
+def split_in_pairs(indices: list[Any], first: int, data_rank: DataRank) -> list[Slot]:
+    """As `split_samples`, but two samples in each micro-batch, and three in the first if that leaves one over."""
+    parts = max(1, len(indices) // 2)
+    own = {
+        number: even_part(len(indices), parts, number)
+        for number in range(data_rank.rank, parts, data_rank.ranks)
+    }
+    return [
+        Slot(number, range(first + part.start, first + part.stop), indices[part.start : part.stop])
+        for number, part in own.items()
+    ]
+
+
 def split_batches(batches: list[Sequence[Any]], first: int, data_rank: DataRank, pad: bool) -> list[Slot]:
     """This rank's part of several micro-batches that must stay whole."""
     every = []

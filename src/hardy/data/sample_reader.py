@@ -39,6 +39,14 @@ class Task(NamedTuple):
     indices: Sequence[Any]
     mode: Mode = Mode.LOAD
 
+    def worker_seed(self, worker_id: int) -> int:
+        return base_seed(self.key) + worker_id
+
+
+def base_seed(key: int) -> int:
+    """As in a DataLoader, a worker's seed is this plus its id."""
+    return seeds.at(key, 0) >> 1
+
 
 @dataclass(frozen=True)
 class SampleError:
@@ -112,7 +120,8 @@ def as_delivered(data: Any) -> Any:
 
 
 class SampleReader:
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], seed: int = 0) -> None:
+        self._seed = seed
         self.dataset: Any = loader.dataset
         self._collate_fn = loader.collate_fn
         self._is_batched = loader.batch_sampler is not None
@@ -122,13 +131,22 @@ class SampleReader:
         self._seeds: SampleSeeds | None = None
         self._held: dict[tuple[int, int, str], Any] = {}
 
+    @property
+    def has_epochs(self) -> bool:
+        return bool(self._with_set_epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Bring the dataset to this epoch. All ranks and workers draw the same, in case it picks its samples."""
+        if is_new_epoch := epoch != self._epoch:
+            self._epoch, self._held = epoch, {}
+        for number, part in enumerate(self._with_set_epoch):
+            if is_new_epoch or _epochs_set.get(id(part), epoch) != epoch:
+                _epochs_set[id(part)] = epoch
+                seeds.seed_all(seeds.derive(self._seed, "set_epoch", epoch, number))
+                part.set_epoch(epoch)
+
     def read(self, task: Task, mark: Mark) -> Reply:
-        if is_new_epoch := task.epoch != self._epoch:
-            self._epoch, self._held = task.epoch, {}
-        for part in self._with_set_epoch:
-            if is_new_epoch or _epochs_set.get(id(part)) != task.epoch:
-                _epochs_set[id(part)] = task.epoch
-                part.set_epoch(task.epoch)
+        self.set_epoch(task.epoch)
         together = self._loads_together and task.mode is Mode.LOAD
         samples, errors = self._load_together(task, mark) if together else self._load_each(task, mark)
         if errors or task.mode is Mode.PROBE:

@@ -25,6 +25,10 @@ _MOST_IDLE_DEATHS = 5
 _QUARANTINED = Failure(ErrorKind.EXCEPTION, "In quarantine: it hung or killed a loader worker")
 
 
+def epoch_key(seed: int, loader_name: str, epoch: int, shard: int) -> int:
+    return seeds.derive(seed, loader_name, epoch, shard)
+
+
 class SampleLoader:
     """Loads the micro-batches of a map-style dataset, through its workers."""
 
@@ -40,7 +44,9 @@ class SampleLoader:
         shard: int | None,
     ) -> None:
         """`shard` is the data-parallel rank, if its positions and indices mean nothing to the others."""
-        self.workers = Workers(SampleReader(loader), loader, context)
+        self.reader, self._dataset = SampleReader(loader, context.settings.seed), loader.dataset
+        first_key = epoch_key(context.settings.seed, name, 0, shard or 0)
+        self.workers = Workers(self.reader, loader, context, lambda task, _: task._replace(key=first_key))
         self._name, self._context, self._retries = name, context, context.settings.faults.retries
         self._classify, self._skip_log = classify, skip_log
         self._replaces_dropped, self._shard = replaces_dropped, shard
@@ -48,7 +54,13 @@ class SampleLoader:
         self._good: deque[Any] = deque(maxlen=_PROBE_SAMPLES)
         """Indices that have loaded lately."""
 
+    def start_epoch(self, epoch: int) -> None:
+        """Set the dataset's epoch here, before a sampler asks for its length and before any worker copies it."""
+        self.reader.set_epoch(epoch)
+        self._size = length(self._dataset)
+
     def submit(self, task: Task, lane: int, pass_number: int) -> PendingBatch:
+        self.reader.set_epoch(task.epoch)  # A validation may have moved a dataset that it shares.
         return self.workers.submit(self._without_dropped(task, pass_number), lane)
 
     def load(self, task: Task, pending: PendingBatch, pass_number: int) -> tuple[Any, Task, list[Drop]]:

@@ -4,31 +4,21 @@ Seeding all of them costs more than many a sample. So a generator that has not b
 watched, and if it moves, the batch is loaded again with it seeded. The samples are the same either way.
 """
 
-import random
 from collections.abc import Callable
 from typing import TypeVar
-
-import numpy as np
-import torch
 
 from hardy import seeds
 
 T = TypeVar("T")
 Seed = Callable[[int], object]
 
-_GENERATORS: dict[Seed, Callable[[], object]] = {
-    seeds.seed_torch: lambda: torch.default_generator.get_state().numpy().tobytes(),
-    seeds.seed_numpy: lambda: np.random.random(),
-    random.seed: random.random,
-}
-"""How to seed each one, and how to read something that tells where it stands."""
 _SAMPLES_EXAMINED = 16
 
 
 class SampleSeeds:
     def __init__(self) -> None:
         self._used: set[Seed] | None = None
-        self._generators = dict(_GENERATORS)
+        self._generators = dict(seeds.GLOBAL_GENERATORS.values())
         if gpu := seeds.gpu_generator():
             self._generators[gpu.manual_seed] = lambda: gpu.get_state().numpy().tobytes()
         self._watched = [(seed, look, (seed(0), look())[1]) for seed, look in self._generators.items()]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,24 @@ def differs_between_ranks(
     return differs(_summarise(loader.dataset, scalars=False)) if None in samples else len(set(samples)) > 1
 
 
+def deals_one_random_order(loader: DataLoader[Any], layout: Layout, context: RunContext) -> bool:
+    """Whether the sampler picks each rank's share of one dataset at random, from a generator that hardy seeds."""
+    sampler = compat.index_sampler_of(loader)
+    inner = sampler.sampler if type(sampler) is BatchSampler else sampler
+    if type(inner).__module__.startswith("torch.") or order.is_replaced(inner) or order.length(inner) is None:
+        return False
+    history, shares = SamplerHistory(inner), []
+    for key in (0, 1):
+        context.activity.enter(Phase.START)
+        with suppress(Exception):
+            indices = (np.ravel(item).tolist() for item in order.walk(inner, key, 0))
+            shares.append(_digest(sorted(chain.from_iterable(indices))))
+        history.rewind()
+    every: list[Any] = context.peers.gather("shares", [layout.dataset_size, shares])
+    is_one_dataset = len({size for size, _ in every}) == 1
+    return is_one_dataset and all(len(set(own)) == 2 for _, own in every) and every[0][1] != every[1][1]
+
+
 def _digest(value: Any) -> str:
     return xxh3_64_hexdigest(repr(value).encode())
 
@@ -64,7 +82,7 @@ def _digest_samples(loader: DataLoader[Any], context: RunContext) -> str | None:
     with suppress(Exception):
         indices = next(order.walk(compat.index_sampler_of(loader), 0, 0))
         indices = list(indices) if loader.batch_sampler is not None else [indices]
-        workers = Workers(SampleReader(loader), loader, context)
+        workers = Workers(SampleReader(loader, context.settings.seed), loader, context)
         try:
             task = Task(0, seeds.derive(context.settings.seed, "look"), range(len(indices)), indices)
             reply = workers.result(workers.submit(task, 0))

@@ -1,20 +1,23 @@
 """From the user's DataLoaders to batch sources: what kind each is, and how its batches are divided."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 from xxhash import xxh3_64_hexdigest
 
 from hardy.data import order
+from hardy.data.adapters import BatchFunction, as_data_loader, holds_loaders
 from hardy.data.batch import BatchSource, Layout, Unit
 from hardy.data.iterable import IterableSource
 from hardy.data.map_style import MapStyleSource
 from hardy.data.sample_retries import SampleLoader
-from hardy.data.sharding import differs_between_ranks
+from hardy.data.sharding import deals_one_random_order, differs_between_ranks
 from hardy.data.stream_reader import keeps_own_state
 from hardy.distributed.context import RunContext
 from hardy.distributed.placement import DataRank
@@ -38,13 +41,17 @@ class BatchSources:
         while self._opened:
             self._opened.pop().close()
 
-    def open_training(self, loader: Any, saved: Layout | None, *, is_new_run: bool, pad: bool) -> BatchSource:
+    def open_training(
+        self, loader: DataLoader[Any], saved: Layout | None, *, is_new_run: bool, pad: bool
+    ) -> BatchSource:
         """Open the training loader.
 
         `saved` is the layout of the checkpoint that is resumed, whose global batch is kept.
 
         A new run that starts from another's checkpoint keeps it only if it asks for the same batches.
         """
+        if isinstance(loader.dataset, BatchFunction) and not self._settings.max_steps:
+            raise UsageError("A function that gives batches has no end. Set trainer.max_steps.")
         layout = self._layout("train", loader, saved)
         per_step, accumulation = self._per_step(layout), self._settings.accumulate_grad_batches
         if saved is not None and saved.unit is layout.unit and self._settings.global_batch_size is None:
@@ -63,22 +70,29 @@ class BatchSources:
             )
         return self._open("train", loader, layout, pad)
 
-    def open_validation(self, given: Any) -> dict[str, BatchSource]:
-        """Open what `val_dataloader` returned. Batches are never split, so the metrics are those of one process."""
-        if given is None:
-            return {}
-        given = dict(enumerate(given)) if isinstance(given, list | tuple) else given
-        loaders = (
-            {f"val/{key}": one for key, one in given.items()}
-            if isinstance(given, Mapping)
-            else {"val": given}
-        )
+    def open_validation(self, make: Callable[[], Any], *, for_every_rank: bool) -> dict[str, BatchSource]:
+        """Open what `val_dataloader` returns. Batches are not split, so the metrics are those of one process.
+
+        With `for_every_rank` they are, if there are fewer of them than ranks.
+        """
         pad = self._settings.faults.replace_dropped is True  # In eval mode SyncBatchNorm has no collective.
-        sources = {}
-        for name, loader in loaders.items():
+        most, sources = self._settings.validation.max_batches, {}
+        for name, given in _by_name(make()).items():
+            loader = as_data_loader(given, "val_dataloader", partial(_make_again, make, name))
+            if isinstance(loader.dataset, BatchFunction) and not most:
+                raise UsageError(
+                    "A function that gives batches has no end. Set trainer.validation.max_batches."
+                )
             layout = self._layout(name, loader, None)
-            unit = Unit.BATCHES if layout.unit is Unit.SAMPLES else layout.unit
-            sources[name] = self._open(name, loader, replace(layout, unit=unit), pad)
+            if layout.unit is Unit.SAMPLES:
+                is_few = (
+                    (order.length(loader.batch_sampler) or math.inf) < layout.world_size <= (most or math.inf)
+                )
+                if for_every_rank and is_few and not (layout.sharded or loader.drop_last):
+                    layout = replace(layout, per_step=layout.world_size * (layout.batch_size or 1))
+                else:
+                    layout = replace(layout, unit=Unit.BATCHES)
+            sources[name] = self._open(name, loader, layout, pad)
         return sources
 
     def _open(self, name: str, loader: DataLoader[Any], layout: Layout, pad: bool) -> BatchSource:
@@ -129,9 +143,9 @@ class BatchSources:
             "split. Use a multiple of its batch size, or trainer.accumulate_grad_batches instead."
         )
 
-    def _layout(self, name: str, loader: Any, saved: Layout | None) -> Layout:
+    def _layout(self, name: str, loader: DataLoader[Any], saved: Layout | None) -> Layout:
         """The layout with one micro-batch for each rank."""
-        _check_loader(name, loader)
+        self._warn_of_other_replicas(name, loader)
         is_stream, ranks = isinstance(loader.dataset, IterableDataset), self._data_rank.ranks
         layout = Layout(
             unit=Unit.STREAM_BATCHES if is_stream else Unit.SAMPLES if loader.batch_size else Unit.BATCHES,
@@ -143,35 +157,55 @@ class BatchSources:
             sharded=False,
             split=_split_checksum(loader.dataset),
         )
-        if ranks == 1 or self._settings.sharded_by_rank != "auto":
-            return replace(layout, sharded=ranks > 1 and self._settings.sharded_by_rank is True)
-        if saved is not None and saved.world_size == ranks:
-            return replace(layout, sharded=saved.sharded)
+        if not self._is_sharded(name, loader, layout, saved):
+            return layout
+        shares_order = saved.shares_order if saved and saved.sharded and saved.world_size == ranks else None
+        if shares_order is None:
+            shares_order = not is_stream and deals_one_random_order(loader, layout, self._context)
+        return replace(layout, sharded=True, shares_order=shares_order)
+
+    def _is_sharded(self, name: str, loader: DataLoader[Any], layout: Layout, saved: Layout | None) -> bool:
+        if layout.world_size == 1 or self._settings.sharded_by_rank != "auto":
+            return layout.world_size > 1 and self._settings.sharded_by_rank is True
+        if saved is not None and saved.world_size == layout.world_size:
+            return saved.sharded
+        if isinstance(loader.dataset, BatchFunction):  # Each rank calls it for its own micro-batches.
+            return False
 
         def peek_into_stream() -> Any:
             return self._stream(name, loader, layout, DataRank(), pad=False).first_micro_batch()
 
         if not differs_between_ranks(loader, layout, self._context, peek_into_stream):
-            return layout
+            return False
         self._notice(
             f"The {name} loader differs between ranks, so it is taken as already sharded, and each rank reads all "
             "of its own. If every rank should hold the same data, set trainer.sharded_by_rank=false."
         )
-        return replace(layout, sharded=True)
+        return True
+
+    def _warn_of_other_replicas(self, name: str, loader: DataLoader[Any]) -> None:
+        sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        is_replaced = isinstance(sampler, DistributedSampler) and order.is_replaced(sampler)
+        if is_replaced and sampler.num_replicas not in (1, self._data_rank.ranks):
+            self._notice(
+                f"WARNING: the {name} loader's DistributedSampler is made for {sampler.num_replicas} ranks, not "
+                f"{self._data_rank.ranks}. hardy uses every sample all the same. For fewer, use a Subset."
+            )
 
     def _notice(self, message: str) -> None:
         self._context.recorder.record(notice(message))
 
 
-def _check_loader(name: str, loader: Any) -> None:
-    if not isinstance(loader, DataLoader):
-        method = "train_dataloader" if name == "train" else "val_dataloader"
-        raise UsageError(f"{method}() must return a torch DataLoader, not {type(loader).__name__}.")
-    if not type(loader).__iter__.__module__.startswith(("torch.", "torchdata.")):
-        raise UsageError(
-            f"{type(loader).__name__} overrides __iter__, which hardy does not call: it runs the loader's parts "
-            "itself. Return a plain DataLoader, and move that work to its collate_fn or to the step."
-        )
+def _by_name(given: Any) -> dict[str, Any]:
+    if given is None or not holds_loaders(given):
+        return {} if given is None else {"val": given}
+    return {
+        f"val/{key}": one for key, one in (given.items() if isinstance(given, Mapping) else enumerate(given))
+    }
+
+
+def _make_again(make: Callable[[], Any], name: str) -> Any:
+    return _by_name(make())[name]
 
 
 def _split_checksum(dataset: Any) -> str | None:

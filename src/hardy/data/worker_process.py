@@ -33,7 +33,8 @@ class WorkerConfig:
     reader: Reader
     worker_id: int
     workers: int
-    key: int
+    first_task: Any
+    """Gives the seeds for `init`."""
     init: Callable[[int], None] | None
     is_forked: bool
 
@@ -67,7 +68,7 @@ def serve(config: WorkerConfig, pipe: Connection, stacks: Connection, counters: 
             return
         counters[TASKS] += 1
         mark(WHOLE_BATCH)
-        _set_worker_info(config, task.key)
+        _set_worker_info(config, task)
         try:
             outbox.put(ForkingPickler.dumps(init_failure or config.reader.read(task, mark)))  # type: ignore[arg-type]
         except Exception as error:
@@ -75,19 +76,25 @@ def serve(config: WorkerConfig, pipe: Connection, stacks: Connection, counters: 
 
 
 def _initialise(config: WorkerConfig) -> Reply | None:
-    _set_worker_info(config, config.key)
-    seeds.seed_all(seeds.at(config.key, config.worker_id))
+    _set_worker_info(config, config.first_task)
     try:
-        if config.init is not None:
-            config.init(config.worker_id)
+        initialise_worker(config.first_task, config.worker_id, config.init)
     except Exception as error:
         return Reply(errors=[SampleError(IDLE, Failure.of(error, ErrorKind.WORKER_INIT), error)])
     return None
 
 
-def _set_worker_info(config: WorkerConfig, key: int) -> None:
+def initialise_worker(task: Any, worker_id: int, init: Callable[[int], None] | None) -> None:
+    seeds.seed_all(seeds.at(task.key, worker_id))
+    if not getattr(task, "has_release_seeds", False):
+        seeds.set_initial_seed(task.worker_seed(worker_id))
+    if init is not None:
+        init(worker_id)
+
+
+def _set_worker_info(config: WorkerConfig, task: Any) -> None:
     """Make `torch.utils.data.get_worker_info()` work as it does in a DataLoader's worker."""
-    seed = seeds.at(key, config.worker_id) >> 1
+    seed = task.worker_seed(config.worker_id)
     compat.set_worker_info(config.worker_id, config.workers, seed, config.reader.dataset)
 
 

@@ -9,6 +9,7 @@ import os
 import signal
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from hardy.errors import UsageError
 from hardy.faults.classification import is_out_of_handles
 from hardy.faults.failures import ErrorKind, Failure
 from hardy.progress import Phase
+from hardy.retry import attempts
 from hardy.transfers import raise_if_broken, use_device
 
 _POLL_SECONDS = 0.1
@@ -45,13 +47,13 @@ class PendingBatch:
 
 
 class _Worker:
-    def __init__(self, context: Any, reader: Reader, number: int, count: int, key: int, init: Any) -> None:
+    def __init__(self, context: Any, reader: Reader, number: int, count: int, task: Any, init: Any) -> None:
         self.waiting: deque[PendingBatch] = deque()
         self.counters = context.RawArray("q", [STARTING, 0, 0])
         self.sent = 0
         self.pipe, theirs = context.Pipe()
         self._stacks, their_stacks = context.Pipe(duplex=False)
-        config = WorkerConfig(reader, number, count, key, init, context.get_start_method() == "fork")
+        config = WorkerConfig(reader, number, count, task, init, context.get_start_method() == "fork")
         self.process = context.Process(
             target=serve, args=(config, theirs, their_stacks, self.counters), daemon=True
         )
@@ -84,8 +86,16 @@ class _Worker:
 class Workers:
     """A loader's worker processes. With a count of 0, a task runs in this process when its result is asked for."""
 
-    def __init__(self, reader: Reader, loader: DataLoader[Any], context: RunContext) -> None:
+    def __init__(
+        self,
+        reader: Reader,
+        loader: DataLoader[Any],
+        context: RunContext,
+        in_first_epoch: Callable[[Any, int], Any] | None = None,
+    ) -> None:
+        """`in_first_epoch` gives a task, for its lane, the seeds of epoch 0. Persistent workers start from those."""
         self.count = loader.num_workers
+        self._in_first_epoch = in_first_epoch if loader.persistent_workers else None
         self._reader, self._loader, self._device = reader, loader, context.device
         self._activity, self._stops, self._limits = context.activity, context.stops, context.settings.faults
         self._multiprocessing = loader.multiprocessing_context or multiprocessing.get_context()
@@ -133,6 +143,15 @@ class Workers:
             return None
         return pending.reply.data if pending.pinned is None else pending.pinned.result()
 
+    def preview(self, pending: PendingBatch) -> Any:
+        """The data that `result` will give, or None if it fails or a worker takes long. That is left for `result`."""
+        if not self.count:
+            return self.result(pending).data
+        for _ in attempts(_STOP_AFTER_SECONDS, delay=0.002):
+            if (data := self.peek(pending)) is not None or pending.reply is not None or not pending.serial:
+                return data
+        return None
+
     def resize(self, count: int) -> None:
         self.stop()
         self.count = count
@@ -171,7 +190,9 @@ class Workers:
                     self._reader,
                     number,
                     self.count,
-                    pending.task.key,
+                    self._in_first_epoch(pending.task, pending.lane)
+                    if self._in_first_epoch
+                    else pending.task,
                     self._loader.worker_init_fn,
                 )
             except OSError as error:

@@ -37,6 +37,7 @@ _LOST_PEER = re.compile(r"by peer \[|gloo/transport|ncclRemoteError|remote proce
 _OUT_OF_HANDLES = re.compile(
     r"Too many open files|shared memory|unable to (write to|resize) file </torch_|items of ancdata"
 )
+_SINGLE_SAMPLE = re.compile(r"Expected more than 1 value per channel")
 _OUTAGE_NAME = re.compile(r"Timeout|Connection|Unavailable|Throttl")
 
 
@@ -57,6 +58,11 @@ def is_likely_bug(error: BaseException) -> bool:
 def is_out_of_memory(error: BaseException) -> bool:
     named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return named or _matches(error, _OUT_OF_MEMORY)
+
+
+def is_batch_too_small(error: BaseException) -> bool:
+    """Whether BatchNorm has refused a single sample."""
+    return any(_SINGLE_SAMPLE.search(text_of(link)) for link in _chain(error))
 
 
 def is_broken_device(error: BaseException) -> bool:

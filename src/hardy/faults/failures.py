@@ -12,6 +12,8 @@ from hardy.records import StrEnum
 class ErrorKind(StrEnum):
     EXCEPTION = "exception"
     OUT_OF_MEMORY = "out_of_memory"
+    BATCH_TOO_SMALL = "batch_too_small"
+    """BatchNorm was given a single sample."""
     NONFINITE_LOSS = "nonfinite_loss"
     NONFINITE_GRADIENT = "nonfinite_gradient"
     EMPTY_MEAN = "empty_mean"

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from hardy import seeds
 from hardy.config.settings import Settings
+from hardy.data.adapters import WrappedLoader, as_data_loader
 from hardy.data.batch import BatchSource, Layout
 from hardy.data.sources import BatchSources
 from hardy.distributed.context import RunContext
@@ -16,6 +18,7 @@ from hardy.errors import UsageError
 from hardy.faults.skip_log import SkipLog
 from hardy.loop.epoch_hooks import EpochHooks
 from hardy.loop.evaluation import Evaluator
+from hardy.loop.modes import describe_trained_in_eval, train_pretrained_parts
 from hardy.loop.spec import TrainerSpec
 from hardy.loop.spec_checks import check_returns, check_signatures, unsupported_hooks
 from hardy.loop.unsaved_warnings import UnsavedWarnings
@@ -78,12 +81,14 @@ def build(
         _adopt_model(call(spec.configure_model, "configure_model"), attributes, precision, settings.compile)
     loader = source = None
     if spec.train_dataloader is not None and not keep_model:
-        loader = call(spec.train_dataloader, "train_dataloader")
+        make_loader = partial(call, spec.train_dataloader, "train_dataloader")
+        loader = as_data_loader(make_loader(), "train_dataloader", make_loader)
         source = sources.open_training(
             loader, saved_layout, is_new_run=is_new_run, pad=_pads(attributes, settings)
         )
         _show_length(spec.view, source.steps_per_epoch, settings)
-    val_sources = sources.open_validation(call(spec.val_dataloader, "val_dataloader"))
+    make_val_loaders = partial(call, spec.val_dataloader, "val_dataloader")
+    val_sources = sources.open_validation(make_val_loaders, for_every_rank=spec.needs_validation_batch)
     optimization = Optimization()
     if source is not None:
         given = call(spec.configure_optimizers, "configure_optimizers")
@@ -91,8 +96,12 @@ def build(
         check_returns([update.step for update in optimization.updates])
         spec.view.optimizers = optimization.optimizers
         managed = [*optimization.optimizers, *(config.scheduler for config in optimization.scheduled)]
+        if loader is not None and isinstance(loader.dataset, WrappedLoader):  # Its state is the stream's.
+            managed.append(loader.dataset.loader)
         attributes = Attributes(spec.namespace, settings.checkpoint.exclude, managed)
         place_modules(attributes, precision)
+        if not spec.is_lightning:
+            train_pretrained_parts(attributes, optimization.optimizers)
     _check_attributes(attributes, settings.checkpoint.exclude)
     schedulers = Schedulers(optimization.scheduled)
     state = StateRegistry(
@@ -104,6 +113,7 @@ def build(
         scaler=precision,
         stream=source,
         is_data_sharded=source is not None and source.layout.sharded,
+        saves_metrics=not spec.is_lightning,
     )
     unsaved = UnsavedWarnings(
         spec.trainer_class, attributes, getattr(loader, "dataset", None), context.recorder
@@ -115,7 +125,8 @@ def build(
         log=spec.view.log,
         unsaved=unsaved,
         schedulers=schedulers,
-        schedules_first=spec.schedules_before_epoch_end and not schedulers.monitors,
+        schedules_first=spec.is_lightning and not schedulers.monitors,
+        check_modes=partial(describe_trained_in_eval, attributes, optimization.optimizers),
     )
     return Built(
         precision, state, loader, source, val_sources, optimization.updates, schedulers, unsaved, hooks
@@ -187,7 +198,7 @@ def _adopt_model(model: Any, attributes: Attributes, precision: Precision, compi
     # First, since transformers picks its kernels by device when the mode changes.
     place_modules(attributes, precision)
     if not any(module.training for module in model.modules()):
-        model.train()  # As `from_pretrained` leaves it. A mix of modes is taken to be on purpose.
+        model.train()  # As `from_pretrained` leaves it.
     if compiles:  # In place, so that the module stays the plain one.
         for part in model.children() if type(model).forward is nn.Module.forward else [model]:
             part.compile()
@@ -204,8 +215,7 @@ def _check_attributes(attributes: Attributes, exclude: tuple[str, ...]) -> None:
             raise UsageError(
                 f"self.{name} must stay a dict, not become a {type(attributes.namespace[name]).__name__}."
             )
-    known = {*attributes.stateful(), *attributes.parameters(), *(name for name, _ in attributes.submodules())}
-    known |= Attributes(attributes.namespace).buffers().keys()
+    known = attributes.names()
     for name in exclude:
         if name.partition(".")[0] in attributes.namespace and name not in known:
             raise UsageError(

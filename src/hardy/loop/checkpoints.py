@@ -7,6 +7,7 @@ from hardy.checkpoint.saver import BadWeights, Saver
 from hardy.checkpoint.schedule import SaveReason
 from hardy.distributed.context import RunContext
 from hardy.errors import StopTraining, StopWithoutSaving
+from hardy.loop.data_check import DataCheck
 from hardy.loop.epoch_hooks import EpochHooks
 from hardy.loop.rollback import Rollback
 from hardy.loop.step_monitor import StepMonitor
@@ -27,21 +28,25 @@ class Checkpoints:
         metrics: StepMetrics,
         rollback: Rollback,
         unsaved: UnsavedWarnings,
+        data: DataCheck,
     ) -> None:
         self._progress, self._milestones = context.progress, context.settings.checkpoint.milestone_steps
         self._saver, self._monitor, self._skips = saver, monitor, skips
         self._metrics, self._rollback, self._unsaved = metrics, rollback, unsaved
+        self._data = data
 
     def save(self, why: SaveReason) -> None:
         """Start a save in the background."""
         self._unsaved.after_steps()
         self._metrics.flush_late()  # A resumed run does not redo this step.
+        if why in (SaveReason.STEPS, SaveReason.TIME, SaveReason.BEST):
+            self._data.prepare_save()
         self._saver.save(why)
         self._rollback.reload_if_replicas_differ()
 
     def save_if_due(self, report: StepReport) -> None:
         progress = self._progress
-        if progress.step == 2:  # A crash may come before the first save.
+        if progress.step <= 2:  # A crash may come before the first save.
             self._unsaved.after_steps()
         # While the loss is high or steps are being skipped, the run may yet have to go back.
         may_go_back = (
@@ -58,14 +63,13 @@ class Checkpoints:
         if self._monitor.has_died_at_this_step() and not self._monitor.is_skip_unconfirmed():
             self._saver.save_and_wait(SaveReason.PRECAUTION)
 
-    def save_if_validation_may_crash(self) -> None:
-        """Save first if attempts keep dying before they have saved, since the validation may be why."""
-        if (
-            self._monitor.keeps_dying
-            and not self._monitor.is_skip_unconfirmed()
-            and not self._skips.is_skipping
-        ):
+    def save_before_validation(self) -> None:
+        if self._monitor.is_skip_unconfirmed() or self._skips.is_skipping:
+            return
+        if self._monitor.keeps_dying:  # The validation may be why.
             self._saver.save_and_wait(SaveReason.PRECAUTION)
+        elif self._progress.validation_changes_weights:  # Nothing can be saved until it is over.
+            self.save(SaveReason.PRECAUTION)
 
     def save_last(self, hooks: EpochHooks) -> None:
         """Call `on_fit_end`, and save the finished run."""

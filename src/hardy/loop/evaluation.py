@@ -20,10 +20,11 @@ from hardy.faults.classification import Action, Classifier
 from hardy.faults.skip_log import SkipLog
 from hardy.progress import Phase
 from hardy.rundir.events import Event, EventKind
+from hardy.state.entry import Undo
 from hardy.state.registry import StateRegistry
 from hardy.step.budget import SkipBudget
 from hardy.step.errors import StepError, catch_step_error
-from hardy.step.outputs import read_output
+from hardy.step.outputs import UnrecordedValues, read_output
 from hardy.step.precision import Precision
 from hardy.step.retries import step_event
 from hardy.step.view import TrainerView
@@ -59,20 +60,23 @@ class Evaluator:
         self._context, self._step, self._state, self._precision = context, step, state, precision
         self._data_rank, self._view, self._classify, self._skip_log = data_rank, view, classify, skip_log
         self._vote, self._usual_seconds = Vote(context), 0.0
+        self._unrecorded = UnrecordedValues(context.recorder)
 
-    def run(self) -> Evaluation:
-        """Validate. A request to stop raises StopTraining, and the validation then runs again after the resume."""
+    def run(self, may_stop: Callable[[], bool] = lambda: True) -> Evaluation:
+        """Validate. A request to stop raises StopTraining if `may_stop`, and the resumed run validates again."""
         result = Evaluation()
         try:
             with self._state.eval_mode(), torch.no_grad():
                 for name, source in self.sources.items():
                     self._view.val_name = name.partition("/")[2] or None
-                    self._run_loader(name, source, result)
+                    self._run_loader(name, source, result, may_stop)
         finally:
             self._view.val_name = None
         return result
 
-    def _run_loader(self, name: str, source: BatchSource, result: Evaluation) -> None:
+    def _run_loader(
+        self, name: str, source: BatchSource, result: Evaluation, may_stop: Callable[[], bool]
+    ) -> None:
         terms: Terms = defaultdict(list)
         budget, lost, seen, succeeded = SkipBudget(name, self._context, self._skip_log), 0, 0, False
         most, ranks = self._context.settings.validation.max_batches, self._data_rank.ranks
@@ -80,6 +84,8 @@ class Evaluator:
             for turn, batch in enumerate(islice(batches, most and -(-most // ranks))):
                 is_wanted = most is None or turn * ranks + self._data_rank.rank < most
                 report = self._run_batch(name, batch, turn, is_wanted, terms)
+                if report.stop and may_stop():
+                    raise StopTraining(report.stop)
                 seen += batch.samples
                 try:
                     if report.error is None:
@@ -97,7 +103,11 @@ class Evaluator:
                 succeeded |= report.weight > 0
         if budget.streak and not succeeded:
             self._revert_and_stop(budget.every_step_fails())
-        result.metrics |= _means(self._context.peers.gather("validation", dict(terms)))
+        by_rank: list[Any] = self._context.peers.gather("validation", [dict(terms), self._unrecorded.take()])
+        unrecorded = {metric: what for _, theirs in by_rank for metric, what in theirs.items()}
+        self._unrecorded.warn(unrecorded)
+        means = _means([theirs for theirs, _ in by_rank])
+        result.metrics |= {metric: mean for metric, mean in means.items() if metric not in unrecorded}
         if lost:
             result.metrics[f"{name}/skipped"] = lost
             result.lost += lost
@@ -114,7 +124,7 @@ class Evaluator:
             if is_wanted and (tries == 1 or own.error):
                 own = self._attempt(name, batch, turn, terms)
             report = self._vote(own)
-            if stop_with := (report.error.stop_with if report.error else None) or report.stop:
+            if report.error and (stop_with := report.error.stop_with or report.stop):
                 raise StopTraining(stop_with)
             if (
                 report.error is None
@@ -127,6 +137,7 @@ class Evaluator:
 
     def _attempt(self, name: str, batch: Batch, turn: int, terms: Terms) -> StepReport:
         report, micro, began = StepReport(), None, perf_counter()
+        metrics = self._state.metrics.backup(Undo.STEP)
         try:
             micro_batches, report.drops = batch.load(1)
             for micro in micro_batches:
@@ -136,6 +147,7 @@ class Evaluator:
             if micro is None and not isinstance(exception, HardyError):
                 raise
             self._view.log.take()
+            self._state.metrics.revert(metrics)  # The batch is tried again, and must count once.
             indices = micro.indices if micro else ()
             seconds = self._usual_seconds or 1 + perf_counter() - began
             report.error = catch_step_error(exception, indices, seconds, self._context, self._classify)
@@ -146,8 +158,10 @@ class Evaluator:
         context.activity.enter(Phase.VALIDATION)
         place = turn * self._data_rank.ranks + micro.slot
         seeds.seed_all(seeds.derive(context.settings.seed, name, "step", place), context.device)
-        with self._precision.forward_context():
-            output = read_output(self._step(self._precision.prepare(micro.data)), self._view.log.take(), name)
+        with self._state.weight_check.in_step, self._precision.forward_context():
+            returned = self._step(self._precision.prepare(micro.data))
+        output = read_output(returned, self._view.log.take(), name, micro)
+        self._unrecorded.add(output.unrecorded)
         weight, *values = Readback(
             [micro.size if output.weight is None else output.weight, *output.values.values()]
         ).wait()

@@ -1,6 +1,8 @@
 """`Trainer.fit`: take the run over, build and restore it, assemble the loop, and run that."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from hardy.callbacks import Hook
 from hardy.checkpoint.catalog import Catalog, locate
@@ -14,8 +16,10 @@ from hardy.faults.restarts import most_attempts_without_progress, without_progre
 from hardy.faults.skip_log import SkipLog
 from hardy.loop.build import Built, build, make_evaluator, make_transactions, place_modules
 from hardy.loop.checkpoints import Checkpoints
+from hardy.loop.data_check import DataCheck
 from hardy.loop.limits import is_complete
 from hardy.loop.owned_run import OwnedRun
+from hardy.loop.provenance import Provenance, report_changes
 from hardy.loop.rescue import Rescuer
 from hardy.loop.restore import Restorer
 from hardy.loop.result import Result
@@ -23,6 +27,7 @@ from hardy.loop.resume_plan import ResumePlan
 from hardy.loop.rollback import Rollback
 from hardy.loop.session import Session
 from hardy.loop.spec import MakeSpec, TrainerSpec
+from hardy.loop.spec_checks import unmatched_excludes
 from hardy.loop.step_monitor import StepMonitor
 from hardy.loop.training import TrainingLoop
 from hardy.loop.validation import Validation
@@ -60,9 +65,20 @@ def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
     loaded = _restore(restorer, run)
     if loaded is None:
         strategy.sync_initial_state(built.state.attributes)
-    saver = _open_saver(spec, built, run, session)
-    hosts = context.peers.gather("hosts", node_name())
+    source = built.train_source
+    assert source is not None
+    hosts, provenance = context.peers.gather("hosts", node_name()), Provenance.of_this_job(context)
     monitor = StepMonitor(context, plan, run.in_flight, skip_log, hosts)
+    data = DataCheck(context, source, built.train_loader.dataset, built.state, monitor)
+    data.expect(restorer.fingerprints)
+    about = {
+        "config": session.config.flat,
+        "layout": to_json(source.layout),
+        "provenance": to_json(provenance),
+    }
+    saver = _open_saver(spec, built, run, session, lambda: about | {"fingerprints": data.describe()})
+    if restorer.manifest is not None and not plan.is_new_run:
+        report_changes(restorer.manifest, provenance, source.layout, context)
     loop = _assemble_loop(
         spec,
         built,
@@ -71,10 +87,11 @@ def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
         strategy,
         saver=saver,
         monitor=monitor,
+        data=data,
         restorer=restorer,
         skip_log=skip_log,
     )
-    every_source = {"train": loop.source, **built.val_sources}
+    every_source = {"train": source, **built.val_sources}
     run.record_start(
         loaded,
         spec.view.total_steps,
@@ -135,8 +152,9 @@ def _restore(restorer: Restorer, run: OwnedRun) -> str | None:
     return None
 
 
-def _open_saver(spec: TrainerSpec, built: Built, run: OwnedRun, session: Session) -> Saver:
-    assert built.train_source is not None
+def _open_saver(
+    spec: TrainerSpec, built: Built, run: OwnedRun, session: Session, about: Callable[[], dict[str, Any]]
+) -> Saver:
     uptime = sum(attempt.seconds for attempt in run.plan.attempts)
     crashes = sum(attempt.crashed for attempt in run.plan.attempts)
     saver = Saver(
@@ -144,7 +162,7 @@ def _open_saver(spec: TrainerSpec, built: Built, run: OwnedRun, session: Session
         built.state,
         run.ownership,
         SaveSchedule(run.context.settings.checkpoint, uptime, crashes),
-        about={"config": session.config.flat, "layout": to_json(built.train_source.layout)},
+        about=about,
         writer_peers=session.channel.writer_peers,
         local_ranks=session.place.local_size,
         before_commit=partial(spec.callbacks.call, Hook.BEFORE_COMMIT),
@@ -163,6 +181,7 @@ def _assemble_loop(
     *,
     saver: Saver,
     monitor: StepMonitor,
+    data: DataCheck,
     restorer: Restorer,
     skip_log: SkipLog,
 ) -> TrainingLoop:
@@ -179,6 +198,7 @@ def _assemble_loop(
         state=state,
         saver=saver,
         restorer=restorer,
+        data=data,
         skip_log=skip_log,
         earlier_rollbacks=run.plan.rollbacks,
     )
@@ -193,6 +213,7 @@ def _assemble_loop(
         vote=vote,
         callbacks=spec.callbacks,
         check_weights=rollback.check_weights,
+        note_loaded=data.note_loaded,
     )
     checkpoints = Checkpoints(
         context,
@@ -202,6 +223,7 @@ def _assemble_loop(
         metrics=metrics,
         rollback=rollback,
         unsaved=built.unsaved,
+        data=data,
     )
     evaluator = make_evaluator(spec, context, built, strategy.data_rank, skip_log)
     validation = Validation(
@@ -214,7 +236,7 @@ def _assemble_loop(
     )
     return TrainingLoop(
         context,
-        source,
+        data,
         stepper,
         monitor,
         skips,
@@ -247,6 +269,9 @@ def _start(spec: TrainerSpec, built: Built, run: OwnedRun, session: Session) -> 
             "Create it in configure_model(), or drop it with trainer.checkpoint.exclude."
         )
     state.refresh()
+    for warning in unmatched_excludes(context.settings.checkpoint.exclude, state.attributes.names()):
+        context.recorder.record(notice(warning))
+    state.metrics.pool()
     context.peers.run_on_all("savable", state.capture)
     if context.peers.size > 1 and any(context.peers.gather("own part", state.has_per_rank_state())):
         message = (

@@ -60,7 +60,9 @@ class Rescuer:
         self._writing_notes: PeriodicThread | None = None
 
     def is_possible(self) -> bool:
-        has_everything = self._size == 1 or not self._state.has_per_rank_state()
+        has_everything = self._size == 1 or not (
+            self._state.has_per_rank_state() or self._state.metrics.is_stale
+        )
         return has_everything and not self._monitor.is_skip_unconfirmed()
 
     def run(self, show_progress: ShowProgress) -> bool:

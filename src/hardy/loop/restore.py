@@ -12,7 +12,7 @@ from hardy.checkpoint.manifest import Manifest
 from hardy.checkpoint.reader import Checkpoint
 from hardy.checkpoint.storage_errors import explain_storage_error, retry_io
 from hardy.checkpoint.weights import load_matching, read_weights
-from hardy.config.changes import ONLY_AT_THE_START, STARTING_POINTS, check_changes
+from hardy.config.changes import ONLY_AT_THE_START, RUN_LENGTHS, STARTING_POINTS, check_changes
 from hardy.data.batch import BatchSource, Layout
 from hardy.distributed.context import RunContext
 from hardy.errors import DamagedCheckpoint, StopTraining, UsageError
@@ -32,6 +32,10 @@ class Restorer:
         self._context, self._settings = context, context.settings
         self._peers, self._progress = context.peers, context.progress
         self._state, self._source, self._config = state, source, config
+        self.manifest: Manifest | None = None
+        """Of the checkpoint that was loaded last."""
+        self.fingerprints: list[Any] = []
+        """Those of its data that the run should meet again."""
 
     def from_weights(self, location: str) -> None:
         def load() -> str:
@@ -100,6 +104,7 @@ class Restorer:
             )
 
     def _apply(self, manifest: Manifest, loaded: LoadedState, is_own: bool) -> None:
+        self.manifest, self.fingerprints = manifest, []
         before = manifest.about.get("config", {})
         allow_all = replace(self._settings, allow_changes=tuple(before.keys() | self._config.keys()))
         changes = check_changes(before, self._config, allow_all)
@@ -124,6 +129,14 @@ class Restorer:
             )
         if old_layout := saved_layout(manifest):
             self._adapt_data_position(old_layout, self._source)
+            # A change of the config may be meant to change the data.
+            is_longer_only = changes.keys() <= {*RUN_LENGTHS}
+            if (
+                is_own
+                and is_longer_only
+                and self._peers.broadcast("layout", _is_same(old_layout, self._source.layout))
+            ):
+                self.fingerprints = manifest.about.get("fingerprints", [])
 
     def _adapt_best(self, changes: Mapping[str, object], is_own: bool) -> None:
         progress = self._progress
@@ -142,18 +155,23 @@ class Restorer:
         differences = [old.dataset_size != new.dataset_size, old.split not in (None, new.split)]
         is_resized, has_other_samples = self._peers.broadcast("resized", differences)
         if has_other_samples and not is_resized and not _is_resharded(old, new):
-            progress.mark_inexact(progress.step)
+            progress.mark_inexact("the training Subset held other samples")
             self._notice(
                 "WARNING: the training Subset holds other samples than when it was saved, so validation samples "
                 "may have been trained on. Make the split inside train_dataloader(), with a seeded generator."
             )
-        if progress.cursor and (_is_resharded(old, new) or is_resized or old.unit is not new.unit):
+        is_reordered = old.unit is not new.unit or bool(old.shares_order) != bool(new.shares_order)
+        if progress.cursor and (_is_resharded(old, new) or is_resized or is_reordered):
             progress.cursor, source.position = 0, None
-            progress.mark_inexact(progress.step)
+            progress.mark_inexact(f"epoch {progress.epoch} started over")
             self._notice(f"The data is divided differently now, so epoch {progress.epoch} starts over.")
 
     def _notice(self, message: str) -> None:
         self._context.recorder.record(notice(message))
+
+
+def _is_same(old: Layout, new: Layout) -> bool:
+    return replace(old, shares_order=new.shares_order) == new
 
 
 def _is_resharded(old: Layout, new: Layout) -> bool:

@@ -9,6 +9,7 @@ from hardy.distributed.context import RunContext
 from hardy.errors import Failed, StopTraining, StopWithoutSaving
 from hardy.faults.skip_log import SkipLog
 from hardy.faults.spikes import spiked_steps
+from hardy.loop.data_check import DataCheck
 from hardy.loop.restore import Restorer
 from hardy.progress import Phase
 from hardy.rundir.events import EventKind, RollbackEvent, SkipEvent
@@ -30,12 +31,14 @@ class Rollback:
         state: StateRegistry,
         saver: Saver,
         restorer: Restorer,
+        data: DataCheck,
         skip_log: SkipLog,
         earlier_rollbacks: int,
     ) -> None:
         self._context, self._peers, self._progress = context, context.peers, context.progress
         self._catalog, self._state, self._saver = catalog, state, saver
         self._restorer, self._skip_log, self._count = restorer, skip_log, earlier_rollbacks
+        self._data = data
         self._check_until = -1
         """Up to this step, the weights are checked after every update."""
 
@@ -115,3 +118,4 @@ class Rollback:
         except StopTraining as stop:  # What is in memory now is bad, or half loaded.
             raise StopWithoutSaving(stop.error) from None
         self._saver.note_restored()
+        self._data.expect(self._restorer.fingerprints)

@@ -35,8 +35,11 @@ class TrainerSpec:
     fabric: Callable[[], "Fabric"]
     listeners: tuple[Handlers, ...] = ()
     """Called after the trainer's own hooks."""
-    schedules_before_epoch_end: bool = False
-    """Lightning's order."""
+    is_lightning: bool = False
+    """Whether to act as Lightning does: step the schedulers before the epoch's last hook, and leave the modules' modes
+    alone. The integration also saves the module's metrics itself."""
+    needs_validation_batch: bool = False
+    """Whether a rank's hooks may fail if it had no batch to validate."""
 
     @cached_property
     def callbacks(self) -> Callbacks:

@@ -1,5 +1,7 @@
 """Watching each step: for batches that kill the process, for how long it takes, and for slow ranks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from time import perf_counter
 
 from hardy.data.batch import Batch, plain_index
@@ -47,6 +49,13 @@ class StepMonitor:
             return False
         last, step = self._progress.last_update_step, self._progress.step
         return any((last is None or last < poisoned) and poisoned < step for poisoned in self._fatal.poisoned)
+
+    @contextmanager
+    def blaming_this_step(self) -> Iterator[None]:
+        """For loading its batch ahead of time: a death there counts as one in the step."""
+        self._in_flight.set(self._progress.step)
+        yield
+        self._in_flight.set(None)
 
     def run_step(self, stepper: Stepper, batch: Batch) -> StepReport:
         activity, step, began = self._activity, self._progress.step, perf_counter()

@@ -1,13 +1,12 @@
 """The training loop."""
 
-from contextlib import closing
 from dataclasses import dataclass
 
 from hardy.checkpoint.schedule import SaveReason
-from hardy.data.batch import BatchSource
 from hardy.distributed.context import RunContext
 from hardy.errors import StopTraining
 from hardy.loop.checkpoints import Checkpoints
+from hardy.loop.data_check import DataCheck
 from hardy.loop.epoch_hooks import EpochHooks
 from hardy.loop.limits import is_complete
 from hardy.loop.rollback import Rollback
@@ -24,7 +23,7 @@ class TrainingLoop:
     """The loop. Every decision comes from the progress alone, so it can be entered at any saved point."""
 
     context: RunContext
-    source: BatchSource
+    data: DataCheck
     stepper: Stepper
     monitor: StepMonitor
     skips: StepSkips
@@ -39,6 +38,8 @@ class TrainingLoop:
         while True:  # Again after each rollback.
             with self.rollback.handling_bad_state(), self.checkpoints.saving_on_stop():
                 self.checkpoints.save(SaveReason.START)
+                if not is_complete(self.context.progress, self.context.settings):
+                    self.data.check_before_training()
                 self._after_step(self.vote(StepReport()))
                 self._run_epochs()
                 self.skips.check_end_of_run()
@@ -51,12 +52,16 @@ class TrainingLoop:
         progress, settings = self.context.progress, self.context.settings
         while progress.epoch_started or not is_complete(progress, settings):
             self.hooks.start_epoch()
-            with closing(self.source.batches(progress.epoch, progress.cursor)) as batches:
+            with self.data.reading_epoch() as batches:
                 for batch in batches:
                     if is_complete(progress, settings):
                         return
                     self.checkpoints.save_if_step_may_crash()
-                    self._after_step(self.monitor.run_step(self.stepper, batch))
+                    report = self.monitor.run_step(self.stepper, batch)
+                    self.data.check_step(progress.step - 1)
+                    self._after_step(report)
+                    if is_complete(progress, settings):
+                        self.data.prepare_save()
             self.hooks.require_batches()
             self.skips.check_end_of_epoch()
             self.validation.run_after_epoch()
@@ -67,6 +72,7 @@ class TrainingLoop:
     def _after_step(self, report: StepReport) -> None:
         self.rollback.check_step()
         if report.stop:
+            self.data.prepare_save()
             raise StopTraining(report.stop)
         self.validation.run_if_due()
         self.checkpoints.save_if_due(report)

@@ -6,22 +6,27 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.weak import WeakIdRef
 
 from hardy import compat
 from hardy.reporting.recorder import Recorder
 from hardy.rundir.events import notice
 from hardy.state.attributes import Attributes, plain_name
-from hardy.state.unsaved import find_unsaved, saved_ids
+from hardy.state.optimizers import inner_optimizers
+from hardy.state.unsaved import find_unsaved, read_before_set, saved_ids
 from hardy.text import abbreviate
 
 _SCALARS = (bool, int, float, str)
 _MOST_ITEMS = 256
+_OPTIMIZER_INTERNALS = ("defaults", "_opt_called", "_warned_capturable_if_run_uncaptured")
 _RESTORING_METHODS = ("on_load_checkpoint", "set_extra_state")
 
 
 class UnsavedWarnings:
     def __init__(self, trainer: type, attributes: Attributes, dataset: Any, recorder: Recorder) -> None:
+        self._trainer = trainer
         self._attributes, self._dataset, self._recorder = attributes, dataset, recorder
         self._set_at_start = _names_in(trainer, "on_fit_start")
         self._warned: set[str] = set()
@@ -30,9 +35,11 @@ class UnsavedWarnings:
         self._own: dict[str, object] | None = None
 
     def after_steps(self) -> None:
-        """Compare with the first call. What was absent or None then counts as temporary."""
-        now = self._own_values()
+        """Compare with the first call. What was absent or None then counts as temporary, unless it is read back."""
+        now, read_back = self._own_values(), self._read_back_values() | self._optimizer_values()
         first = self._own = now if self._own is None else self._own
+        first.update(read_back | first)
+        now |= read_back
         self._warn(
             [name for name in first if now.get(name, first[name]) != first[name]],
             "{} has changed during training, and no checkpoint holds it: a resumed run gets its initial value. If "
@@ -92,6 +99,32 @@ class UnsavedWarnings:
         }
         return {label: version for label, version in versions.items() if version is not None}
 
+    def _read_back_values(self) -> dict[str, object]:
+        """A version of each value, in any module, that the code reads before it sets it, such as a hidden state."""
+        attributes = self._attributes
+        modules = {path: m for path, m in attributes.submodules() if not attributes.is_excluded(path)}
+        kinds: dict[str, Any] = {"": self._trainer} | {path: type(module) for path, module in modules.items()}
+        ignored = saved_ids(attributes) | {id(self._dataset)}
+        versions = {
+            found.label: _version_of(found.value, ignored)
+            for found in find_unsaved(attributes, modules.items())
+            if found.name in read_before_set(kinds[found.path]) and "cache" not in found.name
+            if found.name not in _names_in(kinds[found.path], *_RESTORING_METHODS)
+        }
+        return {label: version for label, version in versions.items() if version is not None}
+
+    def _optimizer_values(self) -> dict[str, object]:
+        """A version of what optimizers of other libraries keep beside the state that torch's `state_dict` gives."""
+        versions = {}
+        for optimizer in self._attributes.managed:
+            if isinstance(optimizer, Optimizer) and type(optimizer).state_dict is Optimizer.state_dict:
+                saved = {id(optimizer.state), id(optimizer.param_groups)}
+                values = {name: v for name, v in vars(optimizer).items() if name not in _OPTIMIZER_INTERNALS}
+                values |= {name: inner.state for name, inner in inner_optimizers(optimizer).items()}
+                for name, value in values.items():
+                    versions[f"{type(optimizer).__name__}.{name}"] = _version_of(value, saved)
+        return {label: version for label, version in versions.items() if version is not None}
+
     def _saved_keys(self) -> set[str]:
         keys = {*self._attributes.parameters(), *(name for name, _, _ in self._attributes.buffer_slots())}
         return {
@@ -112,10 +145,11 @@ def _version_of(value: Any, ignored: set[int], depth: int = 2) -> object:
     if id(value) in ignored:
         return None
     if isinstance(value, torch.Tensor):
-        return None if value.is_inference() else (id(value), compat.version_of(value))
+        # A weak reference, since a new tensor often gets the identity of the one that it replaces.
+        return None if value.is_inference() else (WeakIdRef(value), compat.version_of(value))
     if isinstance(value, _SCALARS):
         return value if value == value else None
-    if depth and isinstance(value, list | deque | dict):
+    if depth and isinstance(value, list | tuple | deque | dict):
         items = islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS)
         return len(value), [_version_of(item, ignored, depth - 1) for item in items]
     if depth == 2 and not isinstance(value, nn.Module | Dataset | DataLoader):

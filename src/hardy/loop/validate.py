@@ -30,7 +30,8 @@ def validate(
         restorer = Restorer(context, built.state, built.train_source, session.config.flat)
         _restore(restorer, checkpoint, context, session.run_dir)
     evaluator = make_evaluator(spec, context, built, strategy.data_rank, skip_log)
-    return built.hooks.end_validation(evaluator.run().metrics)
+    with built.state.eval_mode():
+        return built.hooks.end_validation(evaluator.run().metrics)
 
 
 def _restore(restorer: Restorer, checkpoint: str | None, context: RunContext, run_dir: Folder) -> None:

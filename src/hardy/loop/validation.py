@@ -1,13 +1,14 @@
 """Validating during training, and acting on the metrics: plateau schedulers, early stopping, the best checkpoint."""
 
 import math
+from contextlib import ExitStack
 
 from hardy.checkpoint.schedule import SaveReason
 from hardy.distributed.context import RunContext
-from hardy.errors import StopTraining, UsageError
+from hardy.errors import StopTraining, StopWithoutSaving, UsageError
 from hardy.loop.checkpoints import Checkpoints
 from hardy.loop.epoch_hooks import EpochHooks
-from hardy.loop.evaluation import Evaluator
+from hardy.loop.evaluation import Evaluation, Evaluator
 from hardy.progress import Phase
 from hardy.state.registry import StateRegistry
 from hardy.step.schedulers import Schedulers
@@ -49,33 +50,53 @@ class Validation:
     def _run(self, occasion: str) -> None:
         progress = self._progress
         if self._evaluator.sources and progress.validated_step != progress.step and not progress.part:
-            self._checkpoints.save_if_validation_may_crash()
+            self._checkpoints.save_before_validation()
             self._evaluate(occasion)
         if progress.unjudged and self._act_on_metrics():
             self._checkpoints.save(SaveReason.BEST)
 
     def _evaluate(self, occasion: str) -> None:
         """Validate, and note that in the progress. After a stop or a crash on the way, it runs again."""
+        state = self._state
+        state.begin_step()
+        state.weight_check.begin()
+        with ExitStack() as eval_mode:
+            eval_mode.enter_context(state.eval_mode())
+            try:
+                result = self._evaluator.run(self._may_stop)
+            except StopTraining as stop:
+                eval_mode.close()
+                state.undo_step()
+                if self._have_weights_changed():
+                    raise StopWithoutSaving(stop.error) from None
+                state.weight_check.end()
+                raise
+            changes_weights = self._have_weights_changed()
+            with state.lock:
+                state.keep_step()
+                state.weight_check.end()
+                self._progress.validation_changes_weights |= changes_weights
+                self._note(result, self._hooks.end_validation(result.metrics), occasion)
+                eval_mode.close()
+
+    def _have_weights_changed(self) -> bool:
+        self._context.activity.enter(Phase.REDUCE)
+        return any(self._context.peers.gather("swapped", self._state.weight_check.have_changed()))
+
+    def _may_stop(self) -> bool:
+        """Whether a stop now would lose nothing. Once a validation is known to swap weights, a save precedes it."""
+        return self._progress.validation_changes_weights or not self._have_weights_changed()
+
+    def _note(self, result: Evaluation, metrics: dict[str, float], occasion: str) -> None:
         progress = self._progress
-        self._state.begin_step()
-        try:
-            result = self._evaluator.run()
-        except StopTraining:
-            self._state.undo_step()
-            raise
-        with self._state.lock:
-            self._state.keep_step()
-            metrics = self._hooks.end_validation(result.metrics)
-            progress.metrics = {
-                k: v for k, v in progress.metrics.items() if not k.endswith("/skipped")
-            } | metrics
-            progress.bad_samples |= result.new_bad_samples
-            progress.skipped_samples += result.lost
-            progress.validated_step, progress.unjudged = progress.step, occasion
-            progress.validation_lost = result.lost
-            if result.lost:
-                progress.mark_inexact(progress.step)
-            self._context.recorder.log_metrics(progress.step, metrics)
+        progress.metrics = {k: v for k, v in progress.metrics.items() if not k.endswith("/skipped")} | metrics
+        progress.bad_samples |= result.new_bad_samples
+        progress.skipped_samples += result.lost
+        progress.validated_step, progress.unjudged = progress.step, occasion
+        progress.validation_lost = result.lost
+        if result.lost:
+            progress.mark_inexact("a validation left samples out")
+        self._context.recorder.log_metrics(progress.step, metrics)
 
     def _act_on_metrics(self) -> bool:
         """Pass the metrics to the schedulers and to early stopping. Returns whether they are the best so far."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd.function import BackwardCFunction
 
 from hardy import compat
 from hardy.distributed.activity import Activity
@@ -37,6 +38,10 @@ class DDPStrategy(Strategy):
         # A rank that failed still has the old shapes, and all must make the same call.
         self.broadcast(live if has_same_shapes else buffers.clone_backup())
         return has_same_shapes
+
+    def sync_resized_buffers(self, buffers: Buffers) -> None:
+        buffers.take_forms(self._context.peers.broadcast("buffers", buffers.forms()), self._context.device)
+        self.broadcast(buffers.live())
 
     def broadcast(self, tensors: list[torch.Tensor]) -> None:
         if dense := [tensor for tensor in tensors if tensor.layout is torch.strided]:
@@ -129,8 +134,7 @@ class DDPReducer(Reducer):
         if self._before is None:
             return
         self._gpu.mark_backward(loss)
-        if self._finds_unused:
-            reached = _leaves(loss)
+        if self._finds_unused and (reached := _leaves(loss)) is not None:
             self._add_zeros(
                 [i for i, parameter in enumerate(self._parameters) if id(parameter) not in reached]
             )
@@ -167,11 +171,16 @@ class DDPReducer(Reducer):
         return parameter.new_zeros(()).expand_as(parameter)
 
 
-def _leaves(loss: torch.Tensor) -> set[int]:
+def _leaves(loss: torch.Tensor) -> set[int] | None:
+    """The tensors that will get a gradient, or None if the graph may not show them all."""
     leaves, seen, stack = set(), set(), [loss.grad_fn]
     while stack:
         if (node := stack.pop()) is not None and node not in seen:
             seen.add(node)
+            if isinstance(
+                node, BackwardCFunction
+            ):  # It may run a backward of its own, as checkpointing does.
+                return None
             if hasattr(node, "variable"):
                 leaves.add(id(node.variable))
             stack += [following for following, _ in node.next_functions]

@@ -56,6 +56,9 @@ class Strategy:
         """Give all ranks rank 0's buffers. Returns False if this rank's have changed shape, and still differ."""
         return True
 
+    def sync_resized_buffers(self, buffers: Buffers) -> None:
+        """Give all ranks rank 0's buffers, whatever shapes their own have."""
+
     def broadcast(self, tensors: list[torch.Tensor]) -> None:
         """Give all ranks rank 0's values."""
 

@@ -9,6 +9,7 @@ from hardy.errors import RunState
 from hardy.rundir.liveness import check_owner
 from hardy.rundir.status import Status, read_status
 from hardy.rundir.storage import Folder
+from hardy.text import abbreviate
 
 _MOST_METRICS = 8
 _MOST_CAUSES = 5
@@ -90,7 +91,9 @@ def describe(overview: Overview) -> dict[str, str]:
     """Label -> text, for the terminal and for the report. A text may have several lines."""
     best = overview.best
     skipped = f"{counted(overview.skipped_samples, 'sample')}, {counted(overview.skipped_steps, 'step')}"
-    exactness = {True: "yes", False: f"no, from step {overview.inexact_from or 0:,} on", None: "unknown"}
+    why = f": {overview.inexact_reason}" if overview.inexact_reason else ""
+    exactness = {True: "yes", False: f"no, from step {overview.inexact_from or 0:,} on{why}", None: "unknown"}
+    edited = [f"{name} at step {step:,}" for name, step in overview.edited_files.items()]
     lines = {
         "Reason": overview.reason and _shortened(overview.reason),
         "Step": _progress(overview),
@@ -100,6 +103,7 @@ def describe(overview: Overview) -> dict[str, str]:
         "Restarts": _restarts(overview.restarts),
         "Skipped": skipped if overview.skipped_samples or overview.skipped_steps else "nothing",
         "Exact": exactness[overview.exact],
+        "Edited": abbreviate(edited),
         "Job": _job(overview),
         "Command": f"{shlex.join(overview.command)}\nin {overview.cwd}" if overview.command else None,
         "Next": overview.advice,

@@ -40,6 +40,8 @@ class StatusWriter:
             skipped_samples=progress.skipped_samples,
             skipped_steps=progress.skipped_steps,
             inexact_from=progress.inexact_from,
+            inexact_reason=progress.inexact_reason,
+            edited_files=progress.edited_files.copy(),
             metrics=progress.metrics.copy(),
             best=None if best_step is None else BestMetric(self._monitor, progress.best_value, best_step),
             seconds_per_step=self._seconds_per_step(progress.step),

@@ -65,6 +65,8 @@ class Status:
     skipped_samples: int = 0
     skipped_steps: int = 0
     inexact_from: int | None = None
+    inexact_reason: str | None = None
+    edited_files: dict[str, int] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     best: BestMetric | None = None
     time: float | None = None

@@ -13,6 +13,7 @@ from hardy.errors import UsageError
 from hardy.state.attributes import Attributes, GeneratorState, plain_name
 from hardy.state.buffers import BufferBackup, Buffers
 from hardy.state.entry import MISMATCH_ADVICE, Encode, Entry, Placement, Targets, Undo
+from hardy.state.metrics import state_names
 from hardy.state.source import Sections, StateSource, tensor_key
 from hardy.tensors import deep_copy, tensors_in
 from hardy.text import abbreviate
@@ -123,20 +124,26 @@ class AttributesEntry(_Objects):
         return not isinstance(item, GeneratorState)
 
     @contextmanager
-    def eval_mode(self) -> Iterator[None]:
-        """Put all modules in eval mode for a while. A state that is captured meanwhile has their usual modes."""
-        modules = self._attributes.unique_submodules()
-        self._modes_before_eval = modes = {id(module): module.training for module in modules}
+    def eval_mode(self) -> Iterator[dict[int, bool]]:
+        """Put all modules in eval mode for a while. A state that is captured meanwhile has their usual modes.
+
+        It gives the modes that they get back at the end of the outermost such block, by their identities.
+        """
+        modules, is_outermost = self._attributes.unique_submodules(), not self._modes_before_eval
+        if is_outermost:
+            self._modes_before_eval = {id(module): module.training for module in modules}
+        modes = self._modes_before_eval
         try:
             for module in modules:
                 if module.training:
                     module.eval()
-            yield
+            yield modes
         finally:
-            for module in modules:  # Parents come first, and a frozen layer may have been in eval mode.
-                if module.training != modes[id(module)]:
-                    module.train(modes[id(module)])
-            self._modes_before_eval = {}
+            if is_outermost:
+                for module in modules:  # Parents come first, and a frozen layer may have been in eval mode.
+                    if module.training != modes[id(module)]:
+                        module.train(modes[id(module)])
+                self._modes_before_eval = {}
 
     def backup(self, undo: Undo) -> tuple[dict[str, Any], BufferBackup]:
         return self._backup_small() if self._small else {}, self._buffers.backup()
@@ -171,10 +178,11 @@ class AttributesEntry(_Objects):
         self, name: str, module: nn.Module, buffers: Mapping[str, torch.Tensor | None]
     ) -> dict[str, Any]:
         """Its `state_dict` under plain names, with `buffers` in place of the live ones."""
-        state = {}
+        state, of_metrics = {}, state_names(self._attributes.submodules())
         for key, value in module.state_dict().items():
             full = f"{name}.{plain_name(key)}"
-            if not self._attributes.is_excluded(full) and (value := buffers.get(full, value)) is not None:
+            is_left_out = self._attributes.is_excluded(full) or full in of_metrics
+            if not is_left_out and (value := buffers.get(full, value)) is not None:
                 state[plain_name(key)] = value
         return state
 
@@ -190,20 +198,23 @@ class AttributesEntry(_Objects):
             for name, state in saved["attributes"].items()
             if not self._attributes.is_excluded(name)
         }
-        resized = set(saved["resized"]) & self._attributes.buffers().keys()
+        # Format 1 may hold a persistent metric's state among the weights.
+        any_shape = (set(saved["resized"]) & self._attributes.buffers().keys()) | state_names(
+            self._attributes.submodules()
+        )
         for name, module in self._attributes.modules().items():
             if name in states:
-                targets |= self._match_module(name, module, states[name], resized, source)
+                targets |= self._match_module(name, module, states[name], any_shape, source)
         return wanted, targets
 
     def _match_module(
-        self, name: str, module: nn.Module, saved: Any, resized: set[str], source: StateSource
+        self, name: str, module: nn.Module, saved: Any, any_shape: set[str], source: StateSource
     ) -> Targets:
         live, targets = self._module_state(name, module, {}), {}
         problems = [f"{name}.{key} is new" for key in live if key not in saved]
         for key, node in saved.items():
             full = f"{name}.{key}"
-            if self._attributes.is_excluded(full) or full in resized:
+            if self._attributes.is_excluded(full) or full in any_shape:
                 continue
             if key not in live:
                 problems.append(f"{full} is gone")

@@ -34,6 +34,11 @@ def _changeable(values: dict[Any, Any], above: list[Any]) -> Iterator[tuple[int,
                 yield from _changeable(value, [*above, key])
 
 
+def is_generator(value: object) -> bool:
+    is_of_arrays = isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState)
+    return is_of_arrays or type(value) is random.Random
+
+
 class GeneratorState:
     """A random generator of torch, numpy or the standard library, as something with a `state_dict`."""
 
@@ -63,6 +68,11 @@ class Attributes:
     def is_excluded(self, name: str) -> bool:
         return any(name == prefix or name.startswith(f"{prefix}.") for prefix in self._exclude)
 
+    def names(self) -> set[str]:
+        """All that `exclude` can name."""
+        buffers = Attributes(self.namespace).buffers()
+        return {*self.stateful(), *self.parameters(), *buffers, *(name for name, _ in self.submodules())}
+
     def aliases(self, name: str) -> Aliases:
         """The attributes that point into a plain dict, as after `self.history = self.state["history"] = []`."""
         if not (paths := dict(_changeable(self.namespace[name], []))):
@@ -85,10 +95,7 @@ class Attributes:
         for name, value in self._candidates():
             if id(value) in seen or isinstance(value, Dataset | DataLoader | type):
                 continue
-            if (
-                isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState)
-                or type(value) is random.Random
-            ):
+            if is_generator(value):
                 found[name] = GeneratorState(value)
             elif all(
                 callable(getattr(type(value), method, None)) for method in ("state_dict", "load_state_dict")

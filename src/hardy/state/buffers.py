@@ -8,6 +8,10 @@ from torch import nn
 
 from hardy import compat
 from hardy.state.attributes import Attributes
+from hardy.tensors import dtype_name
+
+Form = tuple[list[int], str]
+"""A tensor's shape and type."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,19 @@ class Buffers:
         return len(buffers) == len(self._copies) and all(
             a.shape == b.shape and a.dtype is b.dtype for a, b in zip(buffers, self._copies, strict=True)
         )
+
+    def forms(self) -> list[Form | None]:
+        buffers = (compat.buffers_of(module)[name] for _, module, name in self._slots)
+        return [None if b is None else (list(b.shape), dtype_name(b)) for b in buffers]
+
+    def take_forms(self, forms: list[Form | None], device: torch.device) -> None:
+        """Give the buffers another rank's shapes and types, so that they can receive its values."""
+        for (_, module, name), own, form in zip(self._slots, self.forms(), forms, strict=True):
+            if form is None:
+                compat.buffers_of(module)[name] = None
+            elif own != tuple(form):
+                dtype = getattr(torch, form[1])
+                compat.buffers_of(module)[name] = torch.empty(form[0], dtype=dtype, device=device)
 
     def clone_backup(self) -> list[torch.Tensor]:
         return [buffer.clone() for buffer in self._copies]

@@ -37,6 +37,10 @@ def is_same(one: Any, other: Any) -> bool:
     return bool(one == other)
 
 
+def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
+    return {name: value for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
+
+
 class OptimizerState:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
@@ -122,6 +126,19 @@ class OptimizerState:
         return dict(found.values())
 
     def restore(self, saved: Mapping[str, Any], names: Mapping[int, str]) -> None:
+        """Load the state. A wrapper, such as Lookahead, goes on sharing with the optimizer inside it."""
+        holder = self._holder
+        shared = [
+            (inner, name)
+            for inner in inner_optimizers(holder).values()
+            for name in ("param_groups", "state")
+            if getattr(inner, name) is getattr(holder, name)
+        ]
+        self._load(saved, names)
+        for inner, name in shared:  # torch replaces these two on loading.
+            setattr(inner, name, getattr(holder, name))
+
+    def _load(self, saved: Mapping[str, Any], names: Mapping[int, str]) -> None:
         holder = self._holder
         if not saved["is_standard"]:
             holder.load_state_dict(saved["rest"])

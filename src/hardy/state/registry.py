@@ -17,6 +17,7 @@ from hardy.state.buffers import Buffers
 from hardy.state.codec import Encoder
 from hardy.state.entry import Entry, Placement, Targets, Undo
 from hardy.state.lock import StateLock
+from hardy.state.metric_entries import MetricsEntry, OwnMetricsEntry
 from hardy.state.optimizer_entries import OptimizersEntry, OptimizerShardsEntry, ReplayableSchedulers
 from hardy.state.optimizers import OptimizerState
 from hardy.state.simple_entries import (
@@ -28,7 +29,8 @@ from hardy.state.simple_entries import (
     StreamEntry,
 )
 from hardy.state.source import Sections, StateSource
-from hardy.tensors import is_finite
+from hardy.state.weight_check import WeightCheck
+from hardy.tensors import is_equal, is_finite
 
 
 @dataclass(frozen=True)
@@ -75,12 +77,17 @@ class StateRegistry:
         scaler: Stateful,
         stream: HasPosition | None,
         is_data_sharded: bool,
+        saves_metrics: bool = True,
     ) -> None:
         self._rank, self._device = context.peers.rank, context.device
         self.attributes, self.lock, self.buffers = attributes, lock, Buffers(attributes)
         self.parameters = list(attributes.parameters().values())
         self._modules = AttributesEntry(attributes, self.buffers)
         self._generators = GeneratorsEntry(attributes)
+        self.metrics, self.weight_check = (
+            MetricsEntry(context, attributes, saves_metrics),
+            WeightCheck(attributes),
+        )
         optimizer_states = [OptimizerState(optimizer) for optimizer in optimizers]
         # A tensor that several entries hold is stored once, under the first of them.
         self.entries = [
@@ -92,6 +99,8 @@ class StateRegistry:
             StreamEntry(Placement.REPLICATED, stream, in_use=not is_data_sharded),
             StreamEntry(Placement.PER_RANK, stream, in_use=is_data_sharded),
             ScalerEntry(scaler),
+            self.metrics,
+            OwnMetricsEntry(self.metrics),
             OptimizersEntry(optimizer_states, schedulers, attributes),
             OptimizerShardsEntry(optimizer_states, attributes),
         ]
@@ -113,7 +122,7 @@ class StateRegistry:
             entry.placement is not Placement.REPLICATED and not entry.is_empty() for entry in self.entries
         )
 
-    def eval_mode(self) -> AbstractContextManager[None]:
+    def eval_mode(self) -> AbstractContextManager[dict[int, bool]]:
         return self._modules.eval_mode()
 
     def bad_weights(self) -> list[str]:
@@ -139,11 +148,17 @@ class StateRegistry:
 
     def begin_step(self) -> None:
         """Back up what the user's code may change. Follow it with `keep_step` or `undo_step`."""
+        self.metrics.pool()
         self.lock.acquire()
         try:
             self._step_backup = self.backup(Undo.STEP)
         finally:
             self.lock.release()
+
+    def has_step_changed_anything(self) -> bool:
+        """Whether the plain dicts or a small object differ from the step's backup."""
+        assert self._step_backup is not None
+        return not is_equal(self._step_backup.copies, self.backup(Undo.STEP).copies)
 
     def keep_step(self) -> None:
         """Drop the step's backup. The caller holds the state lock."""
@@ -205,4 +220,6 @@ class StateRegistry:
 
     def load_pending(self) -> list[str]:
         """Restore attributes that `on_fit_start` has only now created. Returns those that are still missing."""
-        return self._modules.load_pending() + self._generators.load_pending()
+        missing = self._modules.load_pending() + self._generators.load_pending()
+        self.metrics.put_loaded()
+        return missing

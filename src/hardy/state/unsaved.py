@@ -1,6 +1,9 @@
 """Finding what the trainer and its modules hold that no checkpoint does."""
 
+import dis
+import inspect
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +13,15 @@ from hardy import compat
 from hardy.state.attributes import PLAIN_DICTS, Attributes
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_FRAMEWORKS = (
+    "torch.",
+    "torchmetrics.",
+    "lightning",
+    "pytorch_lightning.",
+    "transformers.",
+    "peft.",
+    "hardy.",
+)
 
 
 class UnsavedValue(NamedTuple):
@@ -21,6 +33,24 @@ class UnsavedValue(NamedTuple):
     @property
     def label(self) -> str:
         return f"self.{self.path}.{self.name}" if self.path else f"self.{self.name}"
+
+
+@cache
+def read_before_set(kind: type) -> frozenset[str]:
+    """The attributes that one of the class's own methods reads and then sets, or that a step only reads."""
+    found = set()
+    for base in kind.__mro__:
+        methods = {} if base.__module__.startswith(_FRAMEWORKS) else vars(base)
+        for method, function in methods.items():
+            if method != "__init__" and inspect.isfunction(function):
+                uses = [
+                    i for i in dis.get_instructions(inspect.unwrap(function)) if i.opname.endswith("_ATTR")
+                ]
+                first = {use.argval: use.opname for use in reversed(uses)}
+                stored = {use.argval for use in uses if use.opname == "STORE_ATTR"}
+                read = {name for name, how in first.items() if how == "LOAD_ATTR"}
+                found |= read if method == "training_step" else read & stored
+    return frozenset(found)
 
 
 def saved_ids(attributes: Attributes) -> set[int]:

@@ -19,6 +19,7 @@ _KINDS_BY_SEVERITY = (
     ErrorKind.NONFINITE_GRADIENT,  # Any of the others causes this on the remaining ranks.
     ErrorKind.EMPTY_MEAN,
     ErrorKind.NONFINITE_LOSS,
+    ErrorKind.BATCH_TOO_SMALL,
     ErrorKind.OUT_OF_MEMORY,
     ErrorKind.EXCEPTION,
 )
@@ -73,6 +74,8 @@ def catch_step_error(
         stop_with = stop_with or Failed(f"The step raised an error.\n{failure.full_text}")
     elif action is Action.RETRY and classification.is_out_of_memory(exception):
         failure = replace(failure, kind=ErrorKind.OUT_OF_MEMORY)
+    elif classification.is_batch_too_small(exception):
+        failure = replace(failure, kind=ErrorKind.BATCH_TOO_SMALL)
     timeout = min(context.settings.faults.step_timeout, 5 + 5 * usual_seconds)
     context.activity.unvoted_error = UnvotedError(failure.full_text, timeout)
     in_backward = context.activity.phase in (Phase.BACKWARD, Phase.REDUCE)

@@ -1,6 +1,7 @@
 """Reading what `configure_optimizers` returned."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,8 @@ from hardy import compat
 from hardy.errors import UsageError
 from hardy.step.schedulers import SchedulerConfig
 
+_COUNT = re.compile(r"(^|_)(epochs?|steps?|updates?|iters?|iterations?|it|i|t|n)($|_)")
+_METRIC = re.compile(r"metric|loss|score|value|acc")
 _EXAMPLE = "{'optimizer': optimizer, 'lr_scheduler': {'scheduler': scheduler, 'interval': 'step'}}"
 
 
@@ -109,7 +112,8 @@ def _read_scheduler(given: Any, monitor: str | None, validates: bool) -> Schedul
     name, frequency = type(scheduler).__name__, entry.get("frequency", 1)
     if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
         raise UsageError(f"configure_optimizers() gave {name} where a scheduler belongs. Return {_EXAMPLE}.")
-    if isinstance(scheduler, ReduceLROnPlateau) or entry.get("reduce_on_plateau"):
+    takes_count, needs_metric = _read_arguments(scheduler, entry | {"monitor": entry.get("monitor", monitor)})
+    if needs_metric:
         if not (monitor := entry.get("monitor", monitor)):
             raise UsageError(f"{name} needs a metric: {{'scheduler': scheduler, 'monitor': 'val/loss'}}.")
         interval = interval or ("validation" if validates else "epoch")
@@ -119,4 +123,32 @@ def _read_scheduler(given: Any, monitor: str | None, validates: bool) -> Schedul
         raise UsageError(f"Say whether {name} moves every 'step' or every 'epoch'. Return {_EXAMPLE}.")
     if not isinstance(frequency, int) or frequency < 1:
         raise UsageError(f"The frequency of {name} must be a whole number from 1, not {frequency!r}.")
-    return SchedulerConfig(scheduler, interval, frequency, monitor)
+    method = _step_method(scheduler, interval) if takes_count else "step"
+    return SchedulerConfig(scheduler, interval, frequency, monitor, method, takes_count)
+
+
+def _read_arguments(scheduler: Any, entry: Mapping[str, Any]) -> tuple[bool, bool]:
+    """Whether its `step` needs the count of steps or epochs, and whether it needs a metric after that."""
+    name, parameters = type(scheduler).__name__, inspect.signature(scheduler.step).parameters.values()
+    positional = (p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+    required = [p.name for p in positional if p.default is p.empty]
+    takes_count = bool(required and _COUNT.search(required[0]) and not _METRIC.search(required[0]))
+    rest = required[takes_count:]
+    if len(rest) > 1 or (rest and not _METRIC.search(rest[0]) and not entry.get("monitor")):
+        raise UsageError(
+            f"{name}.step() needs '{rest[-1]}', and hardy can pass only the count of steps or epochs, and a "
+            "'monitor'. Set the learning rate in on_before_update instead."
+        )
+    # timm's plateau scheduler does nothing without the metric, though that has a default.
+    is_plateau = isinstance(scheduler, ReduceLROnPlateau) or (takes_count and "Plateau" in name)
+    return takes_count, bool(rest or is_plateau or entry.get("reduce_on_plateau"))
+
+
+def _step_method(scheduler: Any, interval: str) -> str:
+    """timm's schedulers have one method for epochs and one for steps, and ignore the one that is not theirs."""
+    if getattr(scheduler, "t_in_epochs", interval != "step") == (interval == "step"):
+        raise UsageError(
+            f"{type(scheduler).__name__} has t_in_epochs={interval == 'step'}, so with the interval "
+            f"'{interval}' it would never move. Change one of the two."
+        )
+    return "step_update" if interval == "step" and hasattr(scheduler, "step_update") else "step"

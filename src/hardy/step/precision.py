@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from hardy.batches import map_batch
 from hardy.transfers import Uploader
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Precision:
         if self._plugin is None:
             return batch if self._device.type == "cpu" else self.uploader.move(batch)
         batch = self.uploader.move(batch)
-        return self._plugin.convert_input(batch) if self._casts_inputs else batch
+        return map_batch(batch, torch.is_tensor, self._plugin.convert_input) if self._casts_inputs else batch
 
     def forward_context(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._plugin is None else self._plugin.forward_context()

@@ -18,6 +18,9 @@ class SchedulerConfig:
     interval: str
     frequency: int
     monitor: str | None
+    method: str = "step"
+    takes_count: bool = False
+    """Whether its first argument is the number of steps or epochs so far, as in timm."""
 
 
 class Schedulers:
@@ -49,11 +52,12 @@ class Schedulers:
         for entry in self._scheduled:
             if entry.interval != interval or self._ticks[interval] % entry.frequency:
                 continue
+            step, count = getattr(entry.scheduler, entry.method), [self._ticks[interval]] * entry.takes_count
             if entry.monitor is None:
-                entry.scheduler.step()
+                step(*count)
             elif entry.monitor in metrics:
                 seen[entry.monitor] = metrics[entry.monitor]
-                entry.scheduler.step(seen[entry.monitor])
+                step(*count, seen[entry.monitor])
         if self._history and self._history[-1][::2] == [interval, seen]:
             self._history[-1][1] += 1
         elif interval == "step" or any(entry.interval == interval for entry in self._scheduled):

@@ -72,7 +72,7 @@ class StepSkips:
         if drops:
             progress.skipped_samples += len(drops)
             progress.bad_samples |= self._new_bad_samples
-            progress.mark_inexact(progress.step)
+            progress.mark_inexact("a sample was dropped")
 
     def decide_to_skip(self, error: StepError) -> None:
         """Record that this update is skipped, or stop the run if that is one skip too many."""
@@ -97,7 +97,7 @@ class StepSkips:
         progress = self._progress
         progress.skipped_steps += 1
         progress.step_debt = self._budgets[progress.part].step_debt
-        progress.mark_inexact(progress.step)
+        progress.mark_inexact("a step was skipped")
 
     def warn_if_nothing_trains(self) -> None:
         if self._progress.step == _LONG_WITHOUT_UPDATE and not self._progress.updates:

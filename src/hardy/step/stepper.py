@@ -8,6 +8,7 @@ from hardy.callbacks import Callbacks, Hook
 from hardy.data.batch import Batch, BatchSource, Loaded
 from hardy.distributed.context import RunContext
 from hardy.errors import StopTraining
+from hardy.faults.failures import ErrorKind
 from hardy.faults.spikes import track_loss
 from hardy.progress import Phase
 from hardy.rundir.events import EventKind
@@ -40,6 +41,7 @@ class Stepper:
         vote: Vote,
         callbacks: Callbacks,
         check_weights: Callable[[], None],
+        note_loaded: Callable[[Batch, Loaded], None],
     ) -> None:
         """A batch gets each transaction in turn. `check_weights` raises if a weight is not finite."""
         self._context, self._progress, self._limits = context, context.progress, context.settings.faults
@@ -47,6 +49,7 @@ class Stepper:
         self._state, self._schedulers = state, schedulers
         self._skips, self._metrics, self._vote = skips, metrics, vote
         self._callbacks, self._check_weights = callbacks, check_weights
+        self._note_loaded = note_loaded
         self._loaded: Loaded | None = None
         """Kept for the next update, where a batch gets several."""
 
@@ -67,7 +70,7 @@ class Stepper:
     def _run_update(self, batch: Batch) -> StepReport:
         if not self._skips.begin():
             return self._skip(batch, self._vote(StepReport()))
-        transaction, pieces, tries = self._transactions[self._progress.part], 1, 0
+        transaction, pieces, tries, regroup = self._transactions[self._progress.part], 1, 0, batch.regroup
         while True:
             result = transaction.try_step(partial(self._load, batch, pieces), batch.samples, batch.peek_next)
             self._metrics.flush_late()
@@ -80,6 +83,11 @@ class Stepper:
                 raise StopTraining(error.stop_with)
             if transaction.is_overflow(error):
                 return self._pass_overflow(batch, transaction, report)
+            if error.kind is ErrorKind.BATCH_TOO_SMALL and regroup is not None:
+                regroup()
+                regroup, tries = None, tries - 1
+                self._record(EventKind.STEP_RETRIED, "Retrying, with no micro-batch of one sample,", error)
+                continue
             if error.kind.is_nonfinite and tries == 1:
                 self._check_weights()
             recovery = choose_recovery(error, tries, self._limits, batch.can_be_cut and pieces < MOST_PIECES)
@@ -95,6 +103,7 @@ class Stepper:
     def _load(self, batch: Batch, pieces: int) -> Loaded:
         if (loaded := self._loaded) is None:
             loaded = batch.load(pieces)
+            self._note_loaded(batch, loaded)
             self._callbacks.call(Hook.BATCH_LOADED, batch, loaded)
         if len(self._transactions) == 1:
             return loaded
@@ -117,7 +126,7 @@ class Stepper:
             self._state.keep_step()
             self._skips.count_success(report.drops)
             if is_split:
-                self._progress.mark_inexact(self._progress.step)
+                self._progress.mark_inexact("a batch ran out of memory, and was split")
             if report.weight:
                 self._update(transaction, result)
             transaction.zero_grad()

@@ -22,7 +22,7 @@ from hardy.state.registry import StateRegistry
 from hardy.step.errors import StepError, catch_step_error
 from hardy.step.gradients import Gradients
 from hardy.step.optimization import Update
-from hardy.step.outputs import read_output
+from hardy.step.outputs import UnrecordedValues, read_output
 from hardy.step.precision import Precision
 from hardy.step.result import StepResult, nonfinite_error, weight_of
 from hardy.step.view import TrainerView
@@ -62,6 +62,7 @@ class Transaction:
         self._key = seeds.derive(context.settings.seed, "step", part)
         self._max_norm = context.settings.gradient_clip_val
         self._usual_seconds = 0.0
+        self._unrecorded = UnrecordedValues(context.recorder)
 
     def close(self) -> None:
         self._gradients.close()
@@ -145,7 +146,9 @@ class Transaction:
         step = partial(self.update.step, self._precision.prepare(micro.data))
         with self._precision.forward_context():
             returned = reducer.forward(step, is_last)
-        output = read_output(returned, self._view.log.take(), "train")
+        output = read_output(returned, self._view.log.take(), "train", micro)
+        if output.unrecorded and not self._has_after_hook:  # That one may use them.
+            self._unrecorded.warn(output.unrecorded)
         if returned is None:
             return
         if not isinstance(loss := output.loss, torch.Tensor) or loss.numel() != 1:
@@ -215,7 +218,7 @@ class Transaction:
 
     def sync_resized_buffers(self) -> None:
         """Call it after the vote and before the state lock: an update must never be queued behind a collective."""
-        self._strategy.broadcast(self._state.buffers.live())
+        self._strategy.sync_resized_buffers(self._state.buffers)
         self._wait_for_device()
 
     def commit(self, result: StepResult) -> None:

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from hardy import compat, seeds
+from hardy import compat
 from hardy.data.batch import BatchSource, Drop, Layout, MicroBatch, count_samples, plain_index
 from hardy.data.collate_errors import find_unbatchable
 from hardy.data.sample_reader import Mode, Reply, SampleReader, Task, as_delivered
 from hardy.data.sample_retries import SampleLoader
 from hardy.data.sources import BatchSources
+from hardy.data.worker_process import initialise_worker
 from hardy.distributed.context import RunContext
 from hardy.distributed.placement import DataRank
 from hardy.faults.classification import Classifier
@@ -40,7 +41,8 @@ class Reloadable(Protocol):
 class Reloader:
     """Turns the micro-batches of the user's loader into `Reloadable`s. Make it before the loader is opened."""
 
-    def __init__(self, loader: DataLoader[Any], pads: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], pads: bool, seed: int) -> None:
+        self._seed = seed
         self.loader, self.is_stream = loader, isinstance(loader.dataset, IterableDataset)
         self.collate_fn, self.pads = loader.collate_fn, pads
         self._reader: SampleReader | None = None
@@ -53,20 +55,18 @@ class Reloader:
 
     def read(self, task: Task) -> Reply:
         """Read in this process, where a debugger can follow, but set up as a worker would be."""
-        with self._as_worker(task.key):
+        with self._as_worker(task):
             if self._reader is None:
-                self._reader = SampleReader(self.loader)
+                self._reader = SampleReader(self.loader, self._seed)
                 if self.loader.num_workers:
-                    seeds.seed_all(seeds.at(task.key, 0))
-                    if self.loader.worker_init_fn is not None:
-                        self.loader.worker_init_fn(0)
+                    initialise_worker(task, 0, self.loader.worker_init_fn)
             reply = self._reader.read(task, lambda _: None)
             return reply._replace(data=as_delivered(reply.data))
 
     @contextmanager
-    def _as_worker(self, key: int) -> Iterator[None]:
+    def _as_worker(self, task: Task) -> Iterator[None]:
         if workers := self.loader.num_workers:
-            compat.set_worker_info(0, workers, seeds.at(key, 0) >> 1, self.loader.dataset)
+            compat.set_worker_info(0, workers, task.worker_seed(0), self.loader.dataset)
         try:
             yield
         finally:
@@ -175,7 +175,7 @@ class ReplaySources(BatchSources):
 
     def _open(self, name: str, loader: DataLoader[Any], layout: Layout, pad: bool) -> BatchSource:
         if name == self._replayed:
-            self.reloaders[name] = Reloader(loader, pad)
+            self.reloaders[name] = Reloader(loader, pad, self._settings.seed)
         return super()._open(name, loader, layout, pad)
 
     def _sample_loader_class(self, name: str) -> type[SampleLoader]:

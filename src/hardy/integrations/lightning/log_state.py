@@ -7,9 +7,10 @@ from typing import Any
 from hardy.distributed.context import RunContext
 from hardy.errors import Failed
 from hardy.integrations.lightning.logs import Totals, forked_names, merged, values_of
-from hardy.integrations.lightning.metrics import MetricStates
 from hardy.integrations.lightning.trainer_proxy import LightningState, call_hook
 from hardy.rundir.events import notice
+from hardy.state.metric_entries import describe_unpooled
+from hardy.state.metrics import MetricStates
 from hardy.trainer import Trainer
 
 
@@ -20,7 +21,7 @@ class LogState:
         self, trainer: Trainer, lightning: LightningState, context: Callable[[], RunContext]
     ) -> None:
         self._trainer, self._lightning, self._context = trainer, lightning, context
-        self.metrics = MetricStates(lightning.module, trainer.rank, trainer.world_size)
+        self.metrics = MetricStates(lightning.module.named_modules, trainer.rank, trainer.world_size)
         self.stored: dict[str, Any] = {}
         """`trainer.state["lightning"]`, as last seen."""
         self.micro_batches: list[tuple[Any, Any, int]] = []
@@ -71,10 +72,7 @@ class LogState:
     def _warn_of(self, path: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            message = (
-                f"The state of the metric '{path}' stays with each rank, so there is no rescue checkpoint."
-            )
-            self._context().recorder.record(notice(f"{message} A crash goes back to the last checkpoint."))
+            self._context().recorder.record(notice(describe_unpooled(path)))
 
     def sync_step(self) -> list[int]:
         """Sync after a step, and return how many micro-batches each rank had."""

@@ -13,6 +13,7 @@ from hardy import seeds
 from hardy.callbacks import Hook
 from hardy.cluster import node_name
 from hardy.config.loading import Config
+from hardy.data.adapters import holds_loaders
 from hardy.data.batch import Layout, Unit
 from hardy.distributed.context import RunContext
 from hardy.distributed.gpu import open_gpu
@@ -33,6 +34,7 @@ from hardy.launch.exits import exit_on_error
 from hardy.launch.schedulers.job_files import give_up_node
 from hardy.loop.spec import TrainerSpec
 from hardy.parallel.strategy import Strategy
+from hardy.state.metrics import state_names
 from hardy.tensors import copy_tensors
 from hardy.trainer import Trainer
 
@@ -148,7 +150,7 @@ class LightningTrainer(Trainer):
     def train_dataloader(self) -> Any:
         if (loader := self._loader("train_dataloader")) is None:
             raise UsageError("Define train_dataloader(), or pass a datamodule or train_dataloaders=.")
-        if isinstance(loader, list | tuple | Mapping):
+        if holds_loaders(loader):
             raise UsageError("hardy takes one training DataLoader, not several. Combine their datasets.")
         settings, saved = self._current.context.settings, self._current.saved_layout
         samples = settings.global_batch_size or (
@@ -173,12 +175,10 @@ class LightningTrainer(Trainer):
             lightning.batches_per_epoch = own if most - lightning.accumulation < own <= most else most
         given = self._loader("val_dataloader") if defines(self.model, "validation_step") else None
         lightning.val_loaders = given
-        loaders = list(given.values()) if isinstance(given, Mapping) else given
-        return (
-            (loaders[0] if len(loaders) == 1 else loaders or None)
-            if isinstance(loaders, list | tuple)
-            else given
-        )
+        if not holds_loaders(given):
+            return given
+        loaders: Any = list(given.values()) if isinstance(given, Mapping) else given
+        return loaders[0] if len(loaders) == 1 else loaders or None
 
     def _loader(self, name: str) -> Any:
         if self._given_loaders[name] is not None:
@@ -230,7 +230,8 @@ class LightningTrainer(Trainer):
         batches_by_rank = self.__log_state.sync_step()
         if len(set(batches_by_rank)) > 1 and defines(self.model, "on_train_batch_end"):
             # A rank with fewer batches ran the hook less often, and its moving average, say, would lag.
-            tensors = [t for t in self.model.state_dict().values() if isinstance(t, torch.Tensor)]
+            of_metrics, named = state_names(self.model.named_modules()), self.model.state_dict().items()
+            tensors = [t for name, t in named if isinstance(t, torch.Tensor) and name not in of_metrics]
             self._current.strategy.broadcast(tensors)
 
     def validation_step(self, batch: Any) -> None:
@@ -332,7 +333,10 @@ class LightningTrainer(Trainer):
             del hooks[Hook.BEFORE_UPDATE]  # It costs a second vote.
         trains = self.__lightning.train_loader is not None or self._first_to_define("train_dataloader")
         loader = spec.train_dataloader if trains else None
-        return replace(spec, hooks=hooks, train_dataloader=loader, schedules_before_epoch_end=True)
+        collects = defines(self.model, "on_validation_epoch_end")  # It usually stacks the steps' outputs.
+        return replace(
+            spec, hooks=hooks, train_dataloader=loader, is_lightning=True, needs_validation_batch=collects
+        )
 
 
 @contextmanager

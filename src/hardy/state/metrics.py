@@ -1,63 +1,120 @@
-"""The running state of a module's torchmetrics, which `state_dict` leaves out and each rank has its own of."""
+"""The running state of torchmetrics, which `state_dict` leaves out and each rank has its own of.
 
-from collections.abc import Callable, Mapping
+torchmetrics is slow to import, and is not imported here: a trainer that has a metric has done that.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import nn
-from torchmetrics import Metric
-from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 
 from hardy import compat
+from hardy.distributed.peers import Peers
+from hardy.tensors import dtype_name
 from hardy.transfers import Download
 
 States = dict[str, dict[str, Any]]
 """By the metric's path in the module: its `updates` and its `states`. A metric that is reset is absent."""
 
 _MOST_POOLED_ELEMENTS = 8192
-_MERGES: dict[Any, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
-    dim_zero_sum: torch.add,
-    dim_zero_max: torch.maximum,
-    dim_zero_min: torch.minimum,
+_SUM, _CAT = "dim_zero_sum", "dim_zero_cat"
+_MERGES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    _SUM: torch.add,
+    "dim_zero_max": torch.maximum,
+    "dim_zero_min": torch.minimum,
 }
+NamedModules = Iterable[tuple[str, nn.Module]]
+
+
+def find_metrics(modules: NamedModules) -> dict[str, Any]:
+    """Each metric once, under its first path."""
+    if (library := sys.modules.get("torchmetrics")) is None:
+        return {}
+    found: dict[int, tuple[str, nn.Module]] = {}
+    for path, module in modules:
+        if isinstance(module, library.Metric):
+            found.setdefault(id(module), (path, module))
+    return dict(found.values())
+
+
+def state_names(modules: NamedModules) -> set[str]:
+    return {f"{path}.{name}" for path, metric in find_metrics(modules).items() for name in metric._defaults}
+
+
+def _reductions(metric: Any) -> dict[str, str]:
+    return {name: getattr(how, "__name__", "") for name, how in metric._reductions.items()}
+
+
+def even_out_lists(modules: NamedModules, peers: Peers) -> None:
+    """Let `compute` work where the ranks have had different numbers of batches, or none.
+
+    It gathers a list state tensor by tensor, or joined into one. So shorter lists get empty tensors.
+    """
+    lists = {
+        f"{path}.{name}": (metric, name)
+        for path, metric in (find_metrics(modules) if peers.size > 1 else {}).items()
+        for name, state in metric.metric_state.items()
+        if isinstance(state, list) and metric.sync_on_compute
+    }
+    if not lists:
+        return
+    own = {key: _describe_list(getattr(metric, name)) for key, (metric, name) in lists.items()}
+    by_rank = peers.gather("metric lists", own)
+    for key, (metric, name) in lists.items():
+        length, shape, dtype = max(theirs.get(key, own[key]) for theirs in by_rank)
+        is_joined, state = _reductions(metric)[name] == _CAT, getattr(metric, name)
+        if dtype and (shape or is_joined):
+            device = "cpu" if metric.compute_on_cpu else metric.device
+            empty = torch.empty([0, *shape[1:]], dtype=getattr(torch, dtype), device=device)
+            state += [empty] * ((1 if is_joined else length) - len(state))
+            metric._update_count = metric._update_count or 1  # Or it warns of a missing update.
+
+
+def _describe_list(state: list[Any]) -> list[Any]:
+    first = state[0] if state and isinstance(state[0], torch.Tensor) else None
+    return [len(state), [], ""] if first is None else [len(state), list(first.shape), dtype_name(first)]
 
 
 class MetricStates:
-    """The states of a module's metrics.
+    """The states of the metrics among some modules.
 
     Small counts and extremes are pooled after every step: then any rank can save them, for any world size.
 
     Rank 0 carries the pooled counts on and the others start from zero, so `compute` still adds up.
     """
 
-    def __init__(self, module: nn.Module, rank: int, world_size: int) -> None:
-        self._module, self._rank, self._is_alone = module, rank, world_size == 1
+    def __init__(self, modules: Callable[[], NamedModules], rank: int, world_size: int) -> None:
+        self._modules, self._rank, self._is_alone = modules, rank, world_size == 1
         self.by_path: dict[str, Any] = {}
         self._pooled: set[str] = set()
         self._sent: tuple[list[torch.Tensor], list[int], Download] | None = None
         """The states that are on their way to the host, with their versions."""
 
     def find(self) -> None:
-        modules = self._module.named_modules()
-        self.by_path = {path: metric for path, metric in modules if isinstance(metric, Metric)}
+        self.by_path = find_metrics(self._modules())
         self._pooled = {path for path, metric in self.by_path.items() if _can_be_pooled(metric)}
-        for metric in self.by_path.values():
-            metric.persistent(False)  # Among the weights, they would pass for replicas that differ.
 
     def copy(self) -> States:
         return {
-            path: {
-                "updates": metric._update_count,
-                "states": {name: _copy(state, metric._reductions[name]) for name, state in states.items()},
-            }
+            path: {"updates": metric._update_count, "states": {name: _copy(s) for name, s in states.items()}}
             for path, metric in self.by_path.items()
             if metric.update_called and (states := metric.metric_state)
         }
 
+    def joined(self, states: States) -> States:
+        """Make one tensor of each list that the metric would join anyway. Thousands are slow to copy and to save."""
+        for path, entry in states.items():
+            for name, how in _reductions(self.by_path[path]).items():
+                if how == _CAT and isinstance(state := entry["states"][name], list) and len(state) > 1:
+                    entry["states"][name] = [torch.cat([torch.atleast_1d(part) for part in state]).detach()]
+        return states
+
     def split(self) -> tuple[States, States]:
         """What to send to the other ranks, and what only this one can keep."""
-        own = self.copy()
+        own = self.joined(self.copy())
         sent = {path: own.pop(path) for path in list(own) if path in self._pooled}
         if not self._is_alone:
             values = iter(self._states_on_host())
@@ -95,7 +152,7 @@ class MetricStates:
             parts = [sent[path] for sent in by_rank if path in sent]
             states = {
                 name: reduce(_MERGES[how], [_from_json(*part["states"][name]) for part in parts])
-                for name, how in self.by_path[path]._reductions.items()
+                for name, how in _reductions(self.by_path[path]).items()
             }
             pooled[path] = {"updates": max(part["updates"] for part in parts), "states": states}
             self._put(path, pooled[path], is_pooled=True)
@@ -103,10 +160,12 @@ class MetricStates:
 
     def load(self, pooled: Mapping[str, Any], own: Mapping[str, Any]) -> None:
         for path, metric in self.by_path.items():
-            Metric.reset(metric)  # A wrapper's own would also reset the metrics inside it.
+            sys.modules["torchmetrics"].Metric.reset(metric)  # A wrapper's own would reset those inside it.
             # An error in the middle of `forward` leaves these the other way.
             metric._to_sync, metric._should_unsync, metric._enable_grad = metric.sync_on_compute, True, False
-            if entry := pooled.get(path) or own.get(path):
+            # What one rank saved alone counts as pooled. Only the first of several may carry its lists on.
+            is_this_ranks = not self._rank or path in self._pooled
+            if entry := (is_this_ranks and pooled.get(path)) or own.get(path):
                 self._put(path, entry, is_pooled=path in pooled)
 
     def _put(self, path: str, entry: Mapping[str, Any], is_pooled: bool) -> None:
@@ -116,7 +175,7 @@ class MetricStates:
             if isinstance(state, list):
                 device = "cpu" if metric.compute_on_cpu else metric.device
                 state = [item.to(device) if isinstance(item, torch.Tensor) else item for item in state]
-            elif is_pooled and self._rank and metric._reductions[name] is dim_zero_sum:
+            elif is_pooled and self._rank and _reductions(metric)[name] == _SUM:
                 state = torch.zeros_like(state, device=metric.device)
             else:
                 state = state.to(metric.device, copy=True, non_blocking=metric.device.type == "cuda")
@@ -124,25 +183,22 @@ class MetricStates:
 
 
 def _can_be_pooled(metric: Any) -> bool:
-    defaults, reductions = metric._defaults, metric._reductions
+    defaults, reductions = metric._defaults, _reductions(metric)
     if not metric.sync_on_compute or metric.process_group is not None or metric.dist_sync_fn is not None:
         return False
     return (
         all(isinstance(defaults[name], torch.Tensor) and how in _MERGES for name, how in reductions.items())
-        and not any(defaults[name].any() for name, how in reductions.items() if how is dim_zero_sum)
+        and not any(defaults[name].any() for name, how in reductions.items() if how == _SUM)
         and sum(default.numel() for default in defaults.values()) <= _MOST_POOLED_ELEMENTS
     )
 
 
-def _copy(state: Any, reduction: object) -> Any:
-    if not isinstance(state, list):
-        return torch.as_tensor(state).detach().clone()
-    # One tensor, since every step copies the state once more in case it must be undone.
-    return [dim_zero_cat(state).detach()] if state and reduction is dim_zero_cat else list(state)
+def _copy(state: Any) -> Any:
+    return list(state) if isinstance(state, list) else torch.as_tensor(state).detach().clone()
 
 
 def _as_json(tensor: torch.Tensor) -> list[Any]:
-    return [tensor.tolist(), str(tensor.dtype).removeprefix("torch.")]
+    return [tensor.tolist(), dtype_name(tensor)]
 
 
 def _from_json(values: Any, dtype: str) -> torch.Tensor:

@@ -1,0 +1,237 @@
+"""Checking that a resumed run gets the data that an undisturbed one would have got.
+
+A checkpoint holds a fingerprint of the next step's batch, so the check loads nothing that was consumed. At an
+epoch's end there is no next batch yet, and it holds that of the last one, with what is needed to load it again.
+"""
+
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from hardy.data.batch import Batch, BatchSource, Loaded, Unit
+from hardy.data.dataset_state import generators_of, settings_of
+from hardy.data.fingerprint import Fingerprint, fingerprint
+from hardy.data.iterable import IterableSource
+from hardy.data.map_style import MapStyleSource
+from hardy.data.sample_reader import Task
+from hardy.data.stream_reader import keeps_own_state
+from hardy.distributed.context import RunContext
+from hardy.errors import StopTraining
+from hardy.loop.step_monitor import StepMonitor
+from hardy.progress import Phase
+from hardy.records import from_json, to_json
+from hardy.rundir.events import notice
+from hardy.state.registry import StateRegistry
+from hardy.text import abbreviate
+
+_ORDER = "the order of the samples"
+
+
+@dataclass(frozen=True)
+class SeenBatch:
+    """One rank's first micro-batch of a step."""
+
+    rank: int
+    step: int
+    fields: Fingerprint
+    task: list[Any] = field(default_factory=list)
+    """Its epoch, key, positions and indices, if it is to be loaded again."""
+
+
+class DataCheck:
+    def __init__(
+        self,
+        context: RunContext,
+        source: BatchSource,
+        dataset: Any,
+        state: StateRegistry,
+        monitor: StepMonitor,
+    ) -> None:
+        self._context, self._progress, self._peers = context, context.progress, context.peers
+        self._source, self._dataset, self._state, self._monitor = source, dataset, state, monitor
+        self._first_settings = settings_of(dataset)
+        self._batches: Generator[Batch, None, None] | None = None
+        self._ahead: list[Batch | StopTraining | None] = []
+        """What reading ahead has found: a batch, an error, or the epoch's end."""
+        self._may_read_ahead, self._has_epoch_ended = True, False
+        self._latest: SeenBatch | None = None
+        self._latest_task: Task | None = None
+        self._noted_step: int | None = None
+        self._for_save: list[SeenBatch] = []
+        self._expected: list[SeenBatch] = []
+        self._different: list[str] = []
+
+    # Taking fingerprints
+
+    @contextmanager
+    def reading_epoch(self) -> Iterator[Iterator[Batch]]:
+        """The rest of the epoch, through this object, so that it can look at a batch before its step."""
+        self._open()
+        try:
+            yield iter(self._next_batch, None)
+        finally:
+            assert self._batches is not None
+            self._batches.close()
+            self._batches, self._ahead = None, []
+
+    def _open(self) -> None:
+        self._batches, self._ahead = self._source.batches(self._progress.epoch, self._progress.cursor), []
+
+    def _next_batch(self) -> Any:
+        assert self._batches is not None
+        found = self._ahead.pop() if self._ahead else next(self._batches, None)
+        if isinstance(found, StopTraining):
+            raise found
+        self._has_epoch_ended = found is None
+        return found
+
+    def note_loaded(self, batch: Batch, loaded: Loaded) -> None:
+        """Call it before the step can change the data. A rescue may need the fingerprint at any time."""
+        step = self._progress.step
+        if loaded.micro_batches and not loaded.drops and self._noted_step != step:
+            self._latest, self._noted_step = self._seen(batch, loaded.micro_batches[0].data), step
+            self._latest_task = getattr(self._source, "last_task", None)
+            for expected in self._expected:
+                if (expected.rank, expected.step) == (self._peers.rank, step):
+                    self._different = _differences(expected.fields, self._latest.fields)
+
+    def _seen(self, batch: Batch, data: Any) -> SeenBatch:
+        fields = fingerprint(data)
+        fields[_ORDER] = hash(tuple([index for index in batch.indices[:64] if type(index) is int]))
+        return SeenBatch(self._peers.rank, self._progress.step, fields)
+
+    def prepare_save(self) -> None:
+        """Get every rank's fingerprint. All ranks call this together, when no hook will run before the next load."""
+        step = self._progress.step
+        if self._expected or (self._for_save and self._for_save[0].step == step):
+            return
+        is_in_epoch = self._batches is not None and not self._ahead
+        has_side_effects = is_in_epoch and self._may_read_ahead and self._read_ahead()
+        own = None if has_side_effects else self._own_for_save()
+        self._context.activity.enter(Phase.REDUCE)
+        every: list[Any] = self._peers.gather("fingerprints", [has_side_effects, to_json(own)])
+        self._for_save = [from_json(SeenBatch, theirs) for _, theirs in every if theirs]
+        if any(has_side_effects for has_side_effects, _ in every):
+            self._undo_read_ahead()
+        with self._state.lock:
+            self._state.keep_step()
+
+    def _read_ahead(self) -> bool:
+        """Load the next batch now. Returns whether that has changed the state, which must then be saved without."""
+        assert self._batches is not None
+        if self._monitor.has_died_at_this_step():
+            return False
+        self._state.begin_step()
+        with self._monitor.blaming_this_step():
+            try:
+                self._ahead = [batch := next(self._batches, None)]
+                self._has_epoch_ended = batch is None
+                if batch is not None and (data := batch.preview()) is not None:
+                    self._latest = self._seen(batch, data)
+            except StopTraining as stop:
+                self._ahead = [stop]
+        return self._state.has_step_changed_anything()
+
+    def _undo_read_ahead(self) -> None:
+        self._may_read_ahead, self._for_save, self._latest = False, [], None
+        # To go back, any other stream would be read from its start, and change the state once more.
+        if self._source.layout.unit is not Unit.STREAM_BATCHES or keeps_own_state(self._dataset):
+            assert self._batches is not None
+            self._state.undo_step()
+            self._batches.close()
+            self._open()
+
+    def _own_for_save(self) -> SeenBatch | None:
+        latest = self._latest
+        if latest is None or latest.step == self._progress.step:
+            return latest
+        task = self._latest_task if self._has_epoch_ended else None
+        if task is None or latest.step != self._progress.step - 1 or not self._is_dataset_as_made():
+            return None
+        is_plain = all(type(index) is int for index in task.indices)
+        again = [task.epoch, task.key, list(task.positions), list(task.indices)]
+        return SeenBatch(latest.rank, latest.step, latest.fields, again) if is_plain else None
+
+    def _is_dataset_as_made(self) -> bool:
+        """Whether no hook and no `set_epoch` has changed it, so that an earlier epoch's batch can be made again."""
+        return (
+            isinstance(self._source, MapStyleSource)
+            and self._source.is_same_in_all_epochs
+            and (settings_of(self._dataset) == self._first_settings)
+        )
+
+    def describe(self) -> list[Any]:
+        """The fingerprints for a manifest. A rescue has only those of its own rank."""
+        step = self._progress.step
+        is_current = self._for_save and self._for_save[0].step == step - bool(self._for_save[0].task)
+        found = self._expected or (self._for_save if is_current else filter(None, [self._own_for_save()]))
+        return [to_json(seen) for seen in found]
+
+    # Comparing them
+
+    def expect(self, saved: list[Any]) -> None:
+        """Take the fingerprints of a checkpoint that has been loaded."""
+        self._expected = [from_json(SeenBatch, seen) for seen in saved]
+        self._latest, self._noted_step, self._for_save, self._different = None, None, [], []
+
+    def check_before_training(self) -> None:
+        """Do the checks that need a read of their own."""
+        source, progress = self._source, self._progress
+        if isinstance(source, IterableSource) and source.is_from_release:
+            is_other = self._peers.run_on_all(
+                "look", lambda: source.continues_otherwise_than_release(progress.epoch)
+            )
+            if any(self._peers.gather("release", is_other)):
+                progress.mark_inexact("an older hardy read this stream in another way")
+                self._warn(
+                    "This stream reads its worker's seed, counts its epochs or has randomness of its own, and the "
+                    "hardy that saved this run did not keep those as PyTorch does. Samples may be lost or repeated "
+                    f"in epoch {progress.epoch}."
+                )
+        if isinstance(source, MapStyleSource) and any(expected.task for expected in self._expected):
+            for expected in self._expected if self._is_dataset_as_made() else ():
+                if expected.rank == self._peers.rank and expected.task:
+                    data = source.read_again(Task(*expected.task))
+                    self._different = [] if data is None else _differences(expected.fields, fingerprint(data))
+            self._conclude(progress.step)
+
+    def check_step(self, step: int) -> None:
+        """Call it on all ranks after that step."""
+        if self._expected:
+            self._conclude(step)
+        if isinstance(self._source, IterableSource) and self._source.has_changed:
+            self._source.has_changed = False
+            self._report(["the stream"], step)
+
+    def _conclude(self, step: int) -> None:
+        self._context.activity.enter(Phase.REDUCE)
+        different, self._expected, self._different = self._different, [], []
+        if different := next(filter(None, self._peers.gather("data", different)), []):
+            self._report(different, step)
+
+    def _report(self, different: list[str], step: int) -> None:
+        with self._state.lock:
+            self._progress.mark_inexact("the data was not the same when it was read again", step)
+            was_reported, self._progress.has_data_differed = self._progress.has_data_differed, True
+        if was_reported:
+            return
+        cause = "The data has changed, or it depends on the clock, on an unseeded generator or on a count of calls."
+        if _ORDER in different:
+            cause = "The sampler's order must follow from set_epoch and the global generators alone."
+        elif generators := generators_of(self._dataset):
+            cause = f"The likely cause is {abbreviate(generators, 3)}, a generator that hardy does not seed."
+        self._warn(
+            f"At step {step}, {abbreviate(different, 3)} came out differently when it was read again. {cause} "
+            "Where the order has changed, this epoch loses or repeats samples. Training goes on."
+        )
+
+    def _warn(self, problem: str) -> None:
+        self._context.recorder.record(notice(f"WARNING: the run is not exact. {problem}"))
+
+
+def _differences(old: Fingerprint, new: Fingerprint) -> list[str]:
+    """The fields that differ. Only one of the two may know the order, which explains all else if it differs."""
+    if _ORDER in old.keys() & new.keys() and old[_ORDER] != new[_ORDER]:
+        return [_ORDER]
+    return [path for path in old | new if path != _ORDER and old.get(path) != new.get(path)]

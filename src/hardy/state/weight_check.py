@@ -1,0 +1,52 @@
+"""Noticing that a validation has changed the weights, as one does that swaps in a moving average.
+
+They are too large to back up, so no checkpoint may be taken until they are back.
+"""
+
+import threading
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from hardy.state.attributes import Attributes
+from hardy.tensors import is_equal
+from hardy.transfers import Download
+
+_ELEMENTS = 64
+_WAIT_SECONDS = 2.0
+
+
+class WeightCheck:
+    def __init__(self, attributes: Attributes) -> None:
+        self._attributes = attributes
+        self._before: list[torch.Tensor] | None = None
+        self.in_step = threading.Lock()
+        """Held during a validation step, which may swap weights in and out again."""
+
+    def begin(self) -> None:
+        self._before = [sample.clone() for sample in Download(self._samples()).wait()]
+
+    def end(self) -> None:
+        self._before = None
+
+    def have_changed(self) -> bool:
+        return self._before is not None and not is_equal(self._before, Download(self._samples()).wait())
+
+    def allow_rescue(self, fetch: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+        """Whether the weights are those from before any validation that is running. No further step of it starts."""
+        if self._before is None:
+            return True
+        self.in_step.acquire(timeout=_WAIT_SECONDS)  # One that takes longer may hang.
+        return is_equal(self._before, [fetch(sample) for sample in self._samples()])
+
+    def _samples(self) -> list[torch.Tensor]:
+        """A few elements from the middle of each parameter."""
+        return [
+            p.detach().as_strided(
+                [min(_ELEMENTS, (p.numel() + 1) // 2)], [1], p.storage_offset() + p.numel() // 2
+            )
+            for name, p in self._attributes.parameters().items()
+            if type(p) is nn.Parameter and p.layout is torch.strided and 0 not in p.stride() and not p.is_meta
+            if not self._attributes.is_excluded(name)
+        ]
