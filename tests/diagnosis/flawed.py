@@ -132,5 +132,8 @@ if __name__ == "__main__":
     Path(cfg.trainer.run_dir, "started.txt").write_text(str(time.time()))
     if cfg.get("validates_first"):
         print(Flawed(cfg).validate()["val/held/loss"])
-    Flawed(cfg).fit()
-    Path("published").write_text(str(time.time()))
+    trainer = Flawed(cfg)
+    try:
+        trainer.fit()
+    finally:  # A replay must not get here, even if it ends with an error.
+        Path("published").write_text(str(time.time()))

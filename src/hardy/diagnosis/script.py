@@ -11,6 +11,7 @@ import hardy.config.loading
 import hardy.trainer
 from hardy.config.loading import Config, load_config, prepare
 from hardy.config.settings import Settings
+from hardy.diagnosis.exiting import run_and_exit
 from hardy.diagnosis.sandbox import Sandbox
 from hardy.errors import UsageError
 from hardy.launch.exits import exit_on_error
@@ -23,7 +24,7 @@ Adjust = Callable[[Settings], Mapping[str, Any]]
 
 
 def run_script(
-    program: Program, sandbox: Sandbox, instead_of_fit: Callable[[Trainer], NoReturn], adjust: Adjust
+    program: Program, sandbox: Sandbox, instead_of_fit: Callable[[Trainer], None], adjust: Adjust
 ) -> NoReturn:
     """Run the script in this process, and never return. What follows `fit()` never runs: it might publish a model."""
 
@@ -40,7 +41,7 @@ def run_script(
             OmegaConf.update(config.tree, f"trainer.{key}", value)
         return prepare(config.tree)
 
-    def fit(trainer: Trainer) -> NoReturn:
+    def fit(trainer: Trainer) -> None:
         with exit_on_error():
             if not sandbox.holds(trainer.run_dir):
                 raise UsageError(
@@ -50,7 +51,7 @@ def run_script(
 
     substitute(hardy.config.loading, "load_config", load_redirected)
     substitute(hardy.trainer, "prepare", prepare_redirected)
-    substitute(Trainer, "fit", fit)
+    substitute(Trainer, "fit", lambda trainer: run_and_exit(lambda: fit(trainer)))
     ours = sys.modules["__main__"]  # Held, or its globals would go while its code still runs.
     sys.modules["__main__"] = ModuleType("__main__")
     sys.path.insert(0, program.first_import_path)

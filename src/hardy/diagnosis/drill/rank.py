@@ -54,7 +54,7 @@ def _shorten(steps: int, settings: Settings) -> dict[str, Any]:
     }
 
 
-def _fit_traced(plan: Plan, trainer: Trainer) -> NoReturn:
+def _fit_traced(plan: Plan, trainer: Trainer) -> None:
     tracer = Tracer(plan, trainer)
     if trainer.rank == 0 and tracer.last_fault is FaultKind.DAMAGE:
         _damage_newest(Path(trainer.run_dir))
@@ -66,7 +66,6 @@ def _fit_traced(plan: Plan, trainer: Trainer) -> NoReturn:
 
     trainer._hardy_fit(make_spec)
     tracer.trace_end()
-    raise SystemExit(0)
 
 
 class _Running(NamedTuple):

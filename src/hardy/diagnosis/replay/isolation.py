@@ -11,14 +11,13 @@ import signal
 import sys
 import tempfile
 import time
-import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from enum import Enum, auto
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import IO, Any, NoReturn, TypeVar
 
+from hardy.diagnosis.exiting import exit_now, run_and_exit
 from hardy.distributed.signals import DUMP_SIGNAL
 from hardy.durations import format_duration
 from hardy.errors import Failed
@@ -90,7 +89,7 @@ class Prober:
 
     def finish(self, result: object) -> NoReturn:
         self._pipe.send((_Message.RESULT, result))
-        _exit(0)
+        exit_now(0)
 
     def _attempt(self, what: str, seconds: float, action: Callable[[], T]) -> T:
         self._pipe.send((_Message.PROBE, (what, seconds)))
@@ -100,7 +99,7 @@ class Prober:
             if not is_broken_device(error):
                 raise
             self._pipe.send((_Message.FATAL, Failure.of(error, ErrorKind.BROKEN_DEVICE)))
-            _exit(1)
+            exit_now(1)
 
 
 def isolated(diagnose: Callable[[Prober], NoReturn]) -> Any:
@@ -133,30 +132,14 @@ def _serve(diagnose: Callable[[Prober], NoReturn], prober: Prober, stacks: IO[st
         prober.lift_deadline()
         pdb.Pdb().set_trace(sys._getframe(1))
 
-    code = 1
-    try:
+    def work() -> None:
         signal_on_parent_death(signal.SIGKILL)
         faulthandler.enable(stacks, all_threads=False)
         faulthandler.register(DUMP_SIGNAL, stacks, all_threads=False)
         sys.breakpointhook = breakpoint_without_deadline
         diagnose(prober)
-    except SystemExit as stop:
-        code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
-        if isinstance(stop.code, str):
-            print(stop.code, file=sys.stderr)
-    except KeyboardInterrupt:
-        code = 130
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        _exit(code)
 
-
-def _exit(code: int) -> NoReturn:
-    with suppress(OSError, ValueError):
-        sys.stdout.flush()
-        sys.stderr.flush()
-    os._exit(code)
+    run_and_exit(work)
 
 
 class _Child:
