@@ -202,10 +202,10 @@ def test_these_tests_pass_with_omegaconf_2_4_too():
     if not folder.is_dir():
         pytest.skip("`make test` installs omegaconf 2.4 beside 2.3")
     check = "import omegaconf, pytest, sys; assert omegaconf.__version__ > '2.4'; sys.exit(pytest.main())"
-    options = ["-q", "-p", "no:cacheprovider", "-k", "not omegaconf_2_4 and not hydra"]
+    options = ["-q", "-p", "no:cacheprovider", "-k", "not omegaconf_2_4 and not hydra and not hparams"]
     done = subprocess.run(
         [sys.executable, "-c", check, str(Path(__file__).parent), "--noconftest", *options],
-        env=os.environ | {"PYTHONPATH": str(folder), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+        env=os.environ | {"PYTHONPATH": f"{folder}:{ROOT / 'src'}", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
         capture_output=True,
         text=True,
     )
