@@ -17,7 +17,8 @@ from hardy.launch.flags import Program
 @pytest.fixture
 def desk(desk):
     """With a run folder that no drill may change, and nothing else may appear beside it."""
-    shutil.copy(HERE / "forgetful.py", desk.folder)
+    for script in ("forgetful.py", "seasonal.py"):
+        shutil.copy(HERE / script, desk.folder)
     desk.run.mkdir()
     (desk.run / "status.json").write_text("{}")
     before = contents(desk.run)
@@ -62,7 +63,7 @@ def test_a_sound_script_is_identical_on_three_ranks_under_hardy_run(desk):
     ).log
     assert re.search(r"IDENTICAL: .* up to step 12", log)
     assert "WARNING" not in log
-    assert "No epoch ended" not in log
+    assert "not tested" not in log
     assert len(re.findall(r"at step \d+, resumed from \d+", log)) == 4
     assert "TERM, and launched again: at step 6, resumed from 7" in log
     assert not list((desk.folder / "scratch").iterdir())
@@ -82,7 +83,7 @@ def test_a_counter_that_matters_only_later_gets_a_warning(drill):
     assert re.search(
         r"WARNING: not saved, and wrong after a restart: self.seen \(\d+ instead of 12\)\.", said
     )
-    assert "No epoch ended" in said
+    assert "not tested" not in said
 
 
 def test_a_dataset_with_its_own_generator_is_named(drill):
@@ -96,6 +97,35 @@ def test_chance_is_not_blamed_on_the_faults(drill, flaw, step):
     said = drill("forgetful.py", flaw)
     assert re.search(f"NOT REPEATABLE.*\n  The first difference is after step {step}:", said)
     assert "DOES NOT RESUME" not in said
+
+
+def test_state_that_matters_only_after_a_long_epoch_is_named(drill):
+    said = drill("seasonal.py", "stream", "unsaved", "2")
+    assert re.search(r"DOES NOT RESUME(.|\n)*self.scale \(1.0 instead of 0.9\)", said)
+
+
+@pytest.mark.parametrize("data", ["sampler", "stream", "tape"])
+def test_data_that_keeps_state_across_epochs_raises_no_false_alarm(drill, data):
+    said = drill("seasonal.py", data, "nothing", "9", is_identical=True)
+    assert "WARNING" not in said
+    assert "not tested" not in said
+
+
+@pytest.mark.parametrize(("data", "flaw"), [("tape", "counts passes"), ("stream", "shifts data")])
+def test_data_that_a_restart_takes_back_to_the_first_epoch_is_noticed(drill, data, flaw):
+    assert "The same samples came out differently" in drill("seasonal.py", data, flaw, "9")
+
+
+@pytest.mark.parametrize(
+    ("data", "flaw", "told"),
+    [
+        ("endless", "nothing", "the batches differ"),
+        ("stream", "needs whole epochs", "Not every sample was seen"),
+    ],
+)
+def test_a_script_that_short_epochs_may_break_is_drilled_with_whole_ones(drill, data, flaw, told):
+    said = drill("seasonal.py", data, flaw, "9", is_identical=True)
+    assert re.search(f"(?s)WARNING.*{told}.*whole epochs.*IDENTICAL.*not tested", said)
 
 
 def test_a_run_folder_that_moves_is_noticed(drill):

@@ -27,6 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--nproc-per-node", "--nproc_per_node", default="1", metavar="N", help="ranks, or gpu, cpu or auto")
     add("--steps", type=int, default=12, metavar="N", help="how long each run is (12)")
+    add("--whole-epochs", action="store_true", help="do not end each epoch after a third of the steps")
     add("--scratch", metavar="DIR", help="where the runs go; default: the temporary folder")
     add("--keep", action="store_true", help="leave the runs and their logs there")
     add("--start-method", choices=["forkserver", "spawn"], help="as for hardy run")
@@ -46,9 +47,17 @@ def main(argv: Sequence[str]) -> int:
     scratch = _make_scratch(args.scratch)
     try:
         start = partial(launch, flags=flags, options=options)
-        return int(
-            not Drill(flags.program, flags.ranks, args.steps, scratch, args.keep, start, _show_now).run()
+        drill = Drill(
+            flags.program,
+            flags.ranks,
+            args.steps,
+            scratch,
+            args.keep,
+            start,
+            _show_now,
+            not args.whole_epochs,
         )
+        return int(not drill.run())
     finally:
         if args.keep:
             show(f"The runs and their logs are in {scratch}.")

@@ -45,6 +45,21 @@ class Reference:
                 return Difference(row, values)
         return None
 
+    def may_be_due_to_cut(self, difference: Difference, trace: Sequence[Row]) -> bool:
+        """Whether the data may differ only because an epoch was ended early.
+
+        A stream that goes on from there in the next epoch starts over after a restart. Its batches then
+        never agree again, unlike those of a dataset that the next `on_epoch_start` puts right.
+        """
+        step = difference.row["step"]
+        was_cut = any(row.get("may_go_on") and row["step"] <= step for row in self._rows.values())
+        later = (row for row in trace if row["moment"] == "batch" and row["step"] > step)
+        return (
+            was_cut
+            and difference.row["moment"] == "batch"
+            and all(self._differing(row, "values") for row in later)
+        )
+
     def lost_attributes(self, trace: Sequence[Row], until: Row | None) -> dict[str, tuple[str, str]]:
         """The unsaved attributes that agree with the reference until a restart, and then do not.
 

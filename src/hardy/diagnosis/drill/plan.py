@@ -59,6 +59,7 @@ class Plan:
     is_module: bool
     steps: int
     faults: tuple[Fault, ...] = ()
+    cuts_epochs: bool = True
 
     def write(self) -> None:
         (self.folder / "trace").mkdir(parents=True)
@@ -76,5 +77,5 @@ class Plan:
         )
 
 
-MOMENTS = ("start", "before", "batch", "after", "end", "fault")
-"""In the order in which they come at one step. A step's `after` has that step's number."""
+MOMENTS = ("start", "cut", "before", "batch", "after", "end", "fault")
+"""In the order in which they come at one step. A step's `after` has that step's number. `cut` ends an epoch early."""

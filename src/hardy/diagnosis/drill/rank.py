@@ -16,6 +16,7 @@ from hardy.config.settings import Settings
 from hardy.data.batch import Batch, Layout, Loaded, plain_index
 from hardy.diagnosis.drill import fingerprints
 from hardy.diagnosis.drill.plan import Fault, FaultKind, Plan
+from hardy.diagnosis.drill.short_epochs import ShortEpochs
 from hardy.diagnosis.sandbox import Sandbox
 from hardy.diagnosis.script import run_script
 from hardy.distributed.context import RunContext
@@ -30,6 +31,7 @@ from hardy.state.registry import StateRegistry
 from hardy.trainer import Trainer
 
 _VALIDATION_BATCHES = 2
+_EPOCHS, _FEWEST_EPOCH_STEPS = 3, 3
 
 
 def main(plan: Plan) -> NoReturn:
@@ -60,6 +62,9 @@ def _fit_traced(plan: Plan, trainer: Trainer) -> None:
         _damage_newest(Path(trainer.run_dir))
 
     def make_spec(context: RunContext, strategy: Strategy, saved_layout: Layout | None) -> TrainerSpec:
+        if plan.cuts_epochs:
+            steps = min(plan.steps, context.settings.max_steps or plan.steps)
+            ShortEpochs(context, max(_FEWEST_EPOCH_STEPS, steps // _EPOCHS), tracer.trace_cut).install()
         spec = trainer._hardy_spec(context, strategy, saved_layout)
         # Without loggers, since a tracker would list the drill as runs.
         return replace(spec, listeners=(*spec.listeners, tracer.handlers), configure_loggers=lambda: None)
@@ -94,6 +99,9 @@ class Tracer:
             Hook.BEFORE_COMMIT: self._on_before_commit,
         }
 
+    def trace_cut(self, may_go_on: bool) -> None:
+        self._trace("cut", self._trainer.step, may_go_on=may_go_on)
+
     def trace_end(self) -> None:
         self._trace_state("end", self._trainer.step)
 
@@ -104,7 +112,10 @@ class Tracer:
             for name in ("dataset", "collate_fn")
             for found in fingerprints.generators_in(getattr(loader, name, None), name)
         ]
-        self._trace("start", self._trainer.step, run_dir=self._trainer.run_dir, generators=generators)
+        trainer = self._trainer
+        self._trace(
+            "start", trainer.step, epoch=trainer.epoch, run_dir=trainer.run_dir, generators=generators
+        )
 
     def _on_step_start(self) -> None:
         self._step = self._trainer.step

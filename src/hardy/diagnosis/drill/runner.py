@@ -3,7 +3,7 @@
 import shutil
 import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hardy.diagnosis.drill.comparison import Difference, Reference, describe_values
@@ -20,6 +20,10 @@ _LOG_LINES = 40
 _KEEP_STATE = "Keep such values in self.state, or in an attribute with state_dict and load_state_dict."
 
 
+class _NeedsWholeEpochs(Exception):
+    """The script fails in a way that ending its epochs early may explain."""
+
+
 @dataclass(frozen=True)
 class Drill:
     program: Program
@@ -29,9 +33,17 @@ class Drill:
     keeps_runs: bool
     launch: Callable[[Plan], int]
     show: Callable[[str], None]
+    cuts_epochs: bool = True
 
     def run(self) -> bool:
         """Whether the results are identical."""
+        try:
+            return self._run()
+        except _NeedsWholeEpochs as reason:
+            self.show(f"WARNING: {reason}\nStarting over, with whole epochs.")
+            return replace(self, scratch=self.scratch / "whole-epochs", cuts_epochs=False)._run()
+
+    def _run(self) -> bool:
         self.show(
             f"Running {self.program.target} undisturbed, for up to {self.steps} steps on {self.ranks} rank(s)."
         )
@@ -50,6 +62,12 @@ class Drill:
         faulty, reference = plan.trace(), Reference(undisturbed)
         unproven = self._show_faults(plan, faulty, codes)
         if difference := reference.first_difference(faulty):
+            if difference.row["faults"] and reference.may_be_due_to_cut(difference, faulty):
+                raise _NeedsWholeEpochs(
+                    "the batches differ after a restart, once the drill has ended an epoch early. That is harmless "
+                    "if the data is endless, or resets itself at its end. If it keeps a counter or a generator "
+                    "from one epoch to the next, a real run will differ too: derive those from set_epoch."
+                )
             self._explain(difference, reference, faulty, plan)
             return False
         if codes[-1]:
@@ -67,12 +85,20 @@ class Drill:
             return False
         if unproven or sum(row["moment"] == "end" for row in faulty) < self.ranks:
             raise Failed(f"The drill proves nothing: not every fault took effect as planned.{_log(plan)}")
-        self._report_identical(undisturbed, reference.lost_attributes(faulty, None))
+        self._report_identical(undisturbed, faulty, reference.lost_attributes(faulty, None))
         return True
 
     def _plan(self, name: str, faults: tuple[Fault, ...] = ()) -> Plan:
         program = self.program
-        plan = Plan(self.scratch / name, program.target, program.args, program.is_module, self.steps, faults)
+        plan = Plan(
+            self.scratch / name,
+            program.target,
+            program.args,
+            program.is_module,
+            self.steps,
+            faults,
+            self.cuts_epochs,
+        )
         plan.write()
         return plan
 
@@ -80,6 +106,11 @@ class Drill:
         code = self.launch(plan := self._plan(name))
         trace = plan.trace()
         if code or not trace or trace[-1]["moment"] != "end":
+            if any(row["moment"] == "cut" for row in trace):
+                raise _NeedsWholeEpochs(
+                    "the script fails once the drill has ended an epoch early. Unless it relies on whole "
+                    f"epochs, a real run will fail too.{_log(plan)}"
+                )
             kind = UsageError if code == UsageError.exit_code else Failed
             raise kind(f"The script does not finish even without faults (exit code {code}).{_log(plan)}")
         if not self.keeps_runs:  # Checkpoints may be large.
@@ -158,7 +189,9 @@ class Drill:
                 )
         self.show("\n" + "\n  ".join(lines))
 
-    def _report_identical(self, undisturbed: list[Row], lost: dict[str, tuple[str, str]]) -> None:
+    def _report_identical(
+        self, undisturbed: list[Row], faulty: list[Row], lost: dict[str, tuple[str, str]]
+    ) -> None:
         self.show(
             f"\nIDENTICAL: every batch and all saved state, bit for bit, up to step {undisturbed[-1]['step']}."
         )
@@ -167,8 +200,10 @@ class Drill:
                 f"  WARNING: not saved, and wrong after a restart: {describe_values(lost)}. That changed "
                 f"nothing in these steps, but may later. {_KEEP_STATE}"
             )
-        if len({row["epoch"] for row in undisturbed if row["moment"] == "before"}) == 1:
-            self.show("  No epoch ended on the way. To test that too, raise --steps or give it less data.")
+        if len({row["epoch"] for row in faulty if row["moment"] == "start"}) == 1:
+            self.show(
+                "  No restart resumed after an epoch's end, so state that changes there was not tested."
+            )
 
 
 def _about_data(difference: Difference, generators: list[str]) -> str:
