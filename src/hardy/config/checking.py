@@ -1,6 +1,5 @@
 """From what the user wrote under `trainer:` to `Settings`. The dataclasses' annotations are the rules."""
 
-import difflib
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +9,7 @@ from decimal import Decimal, InvalidOperation
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+from hardy.config.hints import hint
 from hardy.config.scalars import BOOLEANS
 from hardy.config.settings import Duration, Positive, Settings
 from hardy.durations import parse_duration
@@ -29,17 +29,6 @@ _LIMITS: dict[str, tuple[Callable[[float], bool], str]] = {
     "gradient_clip_val": (lambda norm: norm > 0, "above 0"),
     "faults.max_skipped_fraction": (lambda share: share <= 1, "between 0 and 1"),
     "faults.spike_factor": (lambda factor: factor > 1, "above 1"),
-}
-_LIGHTNING_NAMES = {
-    "default_root_dir": "run_dir",
-    "max_time": "time_limit",
-    "ckpt_path": "resume_from",
-    "val_check_interval": "validation.every_steps",
-    "limit_val_batches": "validation.max_batches",
-    "save_top_k": "checkpoint.keep",
-    "every_n_train_steps": "checkpoint.every_steps",
-    "epochs": "max_epochs",
-    "steps": "max_steps",
 }
 
 
@@ -82,7 +71,7 @@ def _section(kind: Any, given: Any, path: str, places: Mapping[str, str]) -> Any
     for name, value in (given or {}).items():
         key = f"{path}.{name}"
         if name not in annotations:
-            raise error_at(key, f"is not a setting. {_suggest(key, list(annotations))}", places)
+            raise error_at(key, f"is not a setting. {hint(key, list(annotations), DEFAULTS)}", places)
         if is_dataclass(annotations[name]):
             values[name] = _section(annotations[name], value, key, places)
             continue
@@ -91,20 +80,6 @@ def _section(kind: Any, given: Any, path: str, places: Mapping[str, str]) -> Any
         except ValueError as error:
             raise error_at(key, str(error), places) from None
     return kind(**values)
-
-
-def _suggest(key: str, siblings: list[str]) -> str:
-    section, _, name = key.rpartition(".")
-    name = name.lower().replace("-", "_")
-    if name in ("devices", "gpus", "num_nodes", "strategy"):
-        return "The launcher decides that, as in: hardy run --nproc-per-node 4 train.py"
-    anywhere = {other.rpartition(".")[2]: f"trainer.{other}" for other in DEFAULTS}
-    anywhere |= {other.replace(".", "_"): f"trainer.{other}" for other in DEFAULTS}
-    anywhere |= {other: f"trainer.{ours}" for other, ours in _LIGHTNING_NAMES.items()}
-    anywhere |= {other: f"{section}.{other}" for other in siblings}
-    if close := difflib.get_close_matches(name, anywhere, n=1, cutoff=0.7):
-        return f"Did you mean {anywhere[close[0]]}?"
-    return f"Your own keys go outside 'trainer:'. The settings here are {', '.join(siblings)}."
 
 
 def _setting(name: str, annotation: Any, value: Any) -> Any:

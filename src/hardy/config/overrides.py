@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from hardy.config.checking import DEFAULTS
+from hardy.config.hints import VAGUE_NAMES
 from hardy.config.scalars import Unquoted, interpret
+from hardy.config.typos import is_typo
 from hardy.config.yaml_files import Document, parse
 from hardy.errors import UsageError
 
@@ -70,13 +72,16 @@ def _refuse_misspelling(key: str, in_files: set[str], place: str) -> None:
     if key in in_files or key.partition(".")[0] == "trainer":
         return
     known = sorted(in_files) + [f"trainer.{name}" for name in DEFAULTS]
-    close = difflib.get_close_matches(key, [other for other in known if _is_typo(key, other)], 1, cutoff=0)
-    meant = close or [other for other in known if other.endswith(f".{key}")]
-    if meant:
-        raise UsageError(f"{place}: There is no key {key}. Did you mean {meant[0]}? To add it, write +{key}=")
+    close = [other for other in known if _is_close(key, other)]
+    nested = [other for other in known if other.endswith(f".{key}")]
+    if close or nested:
+        meant = [other for other in close if is_typo(key, other)]
+        meant = meant or [other for other in nested if key not in VAGUE_NAMES or other in in_files]
+        hint = f" Did you mean {' or '.join(meant[:3])}?" if meant else ""
+        raise UsageError(f"{place}: There is no key {key}.{hint} To add it, write +{key}=")
 
 
-def _is_typo(key: str, other: str) -> bool:
+def _is_close(key: str, other: str) -> bool:
     if re.sub(r"\d", "", key) == re.sub(r"\d", "", other) or key.count(".") != other.count("."):
         return False  # `beta2` beside `beta1` is another key.
     pairs = zip(key.lower().replace("-", "_").split("."), other.lower().split("."), strict=True)
