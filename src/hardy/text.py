@@ -1,18 +1,22 @@
 """Making outside text safe to show and to store."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^\s@]+@")
 _URL_SECRET = re.compile(
-    r"(?i)([?&][\w-]*(?:signature|sig|token|secret|credential|password|key)\w*=)[^&\s'\"]+"
+    r"(?i)([?&])([\w-]*(?:signature|sig|token|secret|credential|password|key)\w*)=([^&\s'\"]+)"
 )
 
 
-def redact(text: str) -> str:
-    """Hide the passwords and tokens in any URL."""
-    return _URL_SECRET.sub(r"\1***", _URL_PASSWORD.sub(r"\1***@", text))
+def redact(text: str, is_secret: Callable[[str, str], bool] = lambda name, value: True) -> str:
+    """Hide the passwords and tokens in any URL. `is_secret` can spare a parameter whose name only suggests one."""
+
+    def hide(match: re.Match[str]) -> str:
+        return f"{match[1]}{match[2]}=***" if is_secret(match[2], match[3]) else match[0]
+
+    return _URL_SECRET.sub(hide, _URL_PASSWORD.sub(r"\1***@", text))
 
 
 def printable(text: str) -> str:

@@ -47,6 +47,13 @@ def test_a_sweep_over_the_length_shares_no_folder(launch):
     assert short != long
 
 
+def test_a_sweep_over_a_hidden_value_shares_no_folder(launch):
+    (english, _), (german, _) = launch("-m", "+lang_token=english,german", "+task_token=sum")
+    assert english != german
+    assert "english" not in english
+    assert "task_token" not in english
+
+
 def test_hydra_being_imported_changes_nothing():
     import hydra.core.hydra_config  # noqa: F401
 

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from hardy.config import digests
 from hardy.config.flattening import flatten_settings
 from hardy.config.settings import Settings
-from hardy.credentials import HIDDEN
+from hardy.credentials import HIDDEN, hide_signing_terms
 from hardy.errors import UsageError
 
 OPERATIONAL = (
@@ -34,6 +35,7 @@ LOADER_OPTIONS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_wo
 RUN_LENGTHS = ("trainer.max_steps", "trainer.max_epochs", "trainer.early_stopping.patience")
 STARTING_POINTS = ("trainer.init_from", "trainer.resume_from")
 ONLY_AT_THE_START = "It applies only to a run without checkpoints, so use it with a new trainer.run_dir."
+_HPARAMS = ("hparams.", "datamodule.hparams.")
 _MOST_SHOWN = 20
 
 
@@ -47,10 +49,14 @@ def check_changes(
     """The allowed differences that can affect training, as (old, new). A missing key counts as None."""
     defaults = flatten_settings(Settings())
     # Another release of hardy may have had fewer settings, or more.
-    old = defaults | {key: old_flat[key] for key in old_flat if key in defaults or not _is_setting(key)}
+    old = defaults | {
+        key: old_flat[key]
+        for key in old_flat
+        if key in defaults or not _is_setting(key) or key.startswith(digests.PREFIX)
+    }
     new = defaults | dict(new_flat)
     pairs = {key: (old.get(key), new.get(key)) for key in sorted(old.keys() | new.keys())}
-    changes = {key: pair for key, pair in pairs.items() if _matters(key, *pair)}
+    changes = {key: pair for key, pair in pairs.items() if differs(key, old, new) and _matters(key, pair[1])}
     refused = {
         key: pair
         for key, pair in changes.items()
@@ -61,14 +67,26 @@ def check_changes(
     return changes
 
 
+def differs(key: str, old_flat: Mapping[str, Any], new_flat: Mapping[str, Any]) -> bool:
+    """Whether a key has changed. Nothing is known of a value that is hidden and has no digest."""
+    if key.startswith(digests.PREFIX):
+        return False
+    old, new = old_flat.get(key), new_flat.get(key)
+    old_digest, new_digest = old_flat.get(digests.PREFIX + key), new_flat.get(digests.PREFIX + key)
+    if old_digest and new_digest:
+        return bool(old_digest != new_digest)
+    if key.startswith(_HPARAMS) and key not in old_flat and new == HIDDEN:
+        return False  # Released runs left hidden hparams out.
+    is_unknown = (old == HIDDEN and not old_digest) or (new == HIDDEN and not new_digest)
+    return not is_unknown and hide_signing_terms(old) != hide_signing_terms(new)
+
+
 def _is_setting(key: str) -> bool:
     return key.startswith("trainer.")
 
 
-def _matters(key: str, old: Any, new: Any) -> bool:
-    if old == new or is_operational(key) or HIDDEN in (old, new):
-        return False
-    return not (key in STARTING_POINTS and new is None)
+def _matters(key: str, new: Any) -> bool:
+    return not is_operational(key) and not (key in STARTING_POINTS and new is None)
 
 
 def _is_longer(key: str, old: Any, new: Any) -> bool:
@@ -82,7 +100,7 @@ def _covers(allowed: str, key: str) -> bool:
 
 
 def _refusal(refused: Mapping[str, tuple[Any, Any]], settings: Settings) -> str:
-    lines = [f"    {key}: {_show(old)} -> {_show(new)}" for key, (old, new) in refused.items()]
+    lines = [f"    {key}: {_show_change(*pair)}" for key, pair in refused.items()]
     if len(lines) > _MOST_SHOWN:
         lines[_MOST_SHOWN:] = [f"    and {len(lines) - _MOST_SHOWN} more"]
     if starts := [key for key in refused if key in STARTING_POINTS]:
@@ -96,6 +114,12 @@ def _refusal(refused: Mapping[str, tuple[Any, Any]], settings: Settings) -> str:
             f"  To resume this run with the new values, add: {allow}",
         ]
     )
+
+
+def _show_change(old: Any, new: Any) -> str:
+    if old == new:
+        return "changed (not shown, in case it is a secret)"
+    return f"{_show(old)} -> {_show(new)}"
 
 
 def _show(value: Any) -> str:

@@ -12,7 +12,7 @@ from omegaconf import AnyNode, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hardy.config.checking import DEFAULTS, check_settings, error_at
-from hardy.config.flattening import flatten, resolved
+from hardy.config.flattening import flatten, flatten_with_digests, resolved
 from hardy.config.locations import locate
 from hardy.config.overrides import apply_overrides, command_line, is_file
 from hardy.config.scalars import interpret
@@ -55,7 +55,7 @@ def prepare(cfg: Mapping[Any, Any] | DictConfig | str | os.PathLike[str] | None)
         )
         settings = locate(_check(tree, {}), written_run_dir)
         tree.trainer = _literal(asdict(settings))
-        flat = flatten(tree, settings)
+        flat = flatten_with_digests(tree, settings)
     if isinstance(cfg, DictConfig):
         OmegaConf.set_struct(tree, OmegaConf.is_struct(cfg))
     return Config(tree, settings, flat)

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from hardy.config.changes import RUN_LENGTHS, is_operational
+from hardy.config.digests import digest_of_guess
 from hardy.config.settings import Settings
-from hardy.credentials import is_credential
+from hardy.credentials import HIDDEN, is_credential
 from hardy.reporting.console import say
 from hardy.text import redact
 
@@ -76,8 +77,13 @@ def _sweep_folder(overrides: list[str], written_run_dir: str) -> str:
         # An override that was swept appears on the command line with its other values.
         may_change = override in sys.argv and (is_operational(key) or key in RUN_LENGTHS)
         in_name = key == "trainer.run_dir" or f"${{{key}}}" in written_run_dir
-        if not (may_change or in_name or is_credential(key, value)):
-            telling.append(f"{key}={redact(value)}")
+        if may_change or in_name:
+            continue
+        shown = HIDDEN if is_credential(key, value) else redact(value)
+        if override not in sys.argv and (digest := digest_of_guess(key, shown, value)):
+            telling.append(f"{key}={digest}")  # The jobs of a sweep over a hidden value need folders too.
+        elif not is_credential(key, value):
+            telling.append(f"{key}={shown}")
     name = ",".join(sorted(telling))
     safe = re.sub(r"[^\w=,.+-]", "_", name, flags=re.ASCII)[:_LONGEST_NAME]
     return name if safe == name else f"{safe}-{hashlib.sha256(os.fsencode(name)).hexdigest()[:8]}"

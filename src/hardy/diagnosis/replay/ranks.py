@@ -14,8 +14,7 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from hardy import compat
-from hardy.config.changes import RUN_LENGTHS, is_operational
-from hardy.credentials import HIDDEN
+from hardy.config.changes import RUN_LENGTHS, differs, is_operational
 from hardy.diagnosis.replay.batch_diagnosis import BatchDiagnosis, Report
 from hardy.diagnosis.replay.context import ReplayContext
 from hardy.diagnosis.replay.isolation import Prober, isolated
@@ -96,10 +95,13 @@ class Replay:
             for k, v in trainer._hardy_config().flat.items()
         }
         changes = [
-            f"{key} was {then[key]} and is {now.get(key)}"
+            f"{key} has changed"
+            if then[key] == now.get(key)
+            else f"{key} was {then[key]} and is {now.get(key)}"
             for key in then
-            if not (is_operational(key) or key in RUN_LENGTHS or then[key] in (HIDDEN, now.get(key)))
-            and not _is_same_path(then[key], now.get(key))
+            if differs(key, then, now)
+            and not (is_operational(key) or key in RUN_LENGTHS)
+            and (then[key] == now.get(key) or not _is_same_path(then[key], now.get(key)))
         ]
         folder = sandbox.original(trainer.run_dir)
         is_this_run = any(

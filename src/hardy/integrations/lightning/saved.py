@@ -5,29 +5,36 @@ from typing import Any
 
 from torch import nn
 
-from hardy.credentials import is_credential
+from hardy.config import digests
+from hardy.credentials import HIDDEN, is_credential
 from hardy.text import redact
 
 
 def hyperparameters(owners: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
     """Plain `hparams` as config keys. Those that came from the config are there already."""
     given = [(key.rpartition(".")[2], value) for key, value in config.items()]
-    return {
-        key: value
-        for prefix, owner in owners.items()
-        for key, value in _leaves(prefix, getattr(owner, "hparams", {}))
-        if not is_credential(key, value) and (key.rpartition(".")[2], value) not in given
-    }
+    flat = {}
+    for prefix, owner in owners.items():
+        for key, value in _leaves(prefix, getattr(owner, "hparams", {})):
+            is_hidden = is_credential(key, value)
+            stored = HIDDEN if is_hidden else redact(value) if isinstance(value, str) else value
+            digest = digests.digest_of_guess(key.removeprefix(f"{prefix}."), stored, value)
+            if (is_hidden and not digest) or (key.rpartition(".")[2], digest or stored) in given:
+                continue
+            flat[key] = stored
+            if digest:
+                flat[digests.PREFIX + key] = digest
+    return flat
 
 
 def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping):
         for name, item in value.items():
             yield from _leaves(f"{key}.{name}", item)
-    elif isinstance(value, str):
-        yield key, redact(value)
-    elif _is_number(value):
+    elif isinstance(value, str) or _is_number(value):
         yield key, value
+    elif value is None and is_credential(key, ""):
+        yield key, None  # If it were missing, a later value would pass for one that a released run left out.
     elif isinstance(value, Sequence) and all(map(_is_number, value)):
         yield key, list(value)
 
