@@ -7,6 +7,8 @@ from typing import Any
 from hardy.text import redact
 
 HIDDEN = "***"
+DIGEST_PREFIX = "trainer.digests."
+"""Of the keys under which a stored config has the digests of hidden values."""
 
 _SECRET_NAME = re.compile(
     r"(?:^|_)(?:password|passwd|passphrase|secrets?|credentials?|authorization|apikey|webhook(?:_url)?"

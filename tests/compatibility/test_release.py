@@ -184,6 +184,19 @@ def test_a_stream_with_workers_resumes_exactly_in_mid_epoch(release, projects, s
 
 
 @forked
+def test_a_stream_that_reads_its_worker_s_seed_ends_the_epoch_as_it_began_and_is_then_not_exact(
+    release, projects
+):
+    expected, project = (projects(PROGRAMS / "stream.py", "stateful=false", "by_seed=true") for _ in range(2))
+    then = expected.finish(release)
+    assert project.train(release, SIGTERM=9) == [75]
+    now = project.finish(TODAY)
+    losses = [[found["recorded"][f"train/loss at {step}"] for step in range(1, 19)] for found in (then, now)]
+    assert losses[0][:16] == losses[1][:16] and losses[0][17] != losses[1][17]
+    assert now["inexact_from of rank 0"] == 10
+
+
+@forked
 def test_a_lightning_module_with_its_data_module_and_metrics_resumes_exactly(release, projects):
     def project():
         return projects(PROGRAMS / "lightning_module.py", ranks=2, preload=["lightning"])

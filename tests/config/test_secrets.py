@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from hardy.config.changes import check_changes
-from hardy.config.digests import PREFIX
 from hardy.config.loading import prepare
+from hardy.credentials import DIGEST_PREFIX
 from hardy.errors import UsageError
 
 SIGNED = "https://example.org/a?X-Amz-Date={0}&X-Amz-Credential={0}&X-Amz-Signature={0}"
@@ -36,7 +36,7 @@ def resume(old, cfg, *allowed):
 
 
 def as_released(flat):
-    return {key: value for key, value in flat.items() if not key.startswith(PREFIX)}
+    return {key: value for key, value in flat.items() if not key.startswith(DIGEST_PREFIX)}
 
 
 @pytest.mark.parametrize("key", GUESSES)
@@ -105,7 +105,7 @@ def test_hparams_follow_the_same_rules():
         return hyperparameters({"hparams": SimpleNamespace(hparams=hparams)}, config.flat) | config.flat
 
     old = flat(lang_token="english", token="hunter2", task_token="sum")
-    assert old.keys() - config.flat.keys() == {"hparams.lang_token", f"{PREFIX}hparams.lang_token"}
+    assert old.keys() - config.flat.keys() == {"hparams.lang_token", f"{DIGEST_PREFIX}hparams.lang_token"}
     assert "english" not in str(old)
     assert check_changes(old, flat(lang_token="english", token="hunter3"), config.settings) == {}
     assert check_changes(as_released(config.flat), old, config.settings) == {}

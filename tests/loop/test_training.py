@@ -284,11 +284,7 @@ def test_state_made_in_on_fit_start_is_restored(jobs):
     [
         ("configure_model", lambda _: "net", "must return a torch.nn.Module, not str"),
         ("configure_model", lambda _: nn.LazyLinear(1), "Call the model once"),
-        (
-            "train_dataloader",
-            lambda _: type("Own", (DataLoader,), {"__iter__": lambda _: 0})(Samples(5)),
-            "overrides __iter__",
-        ),
+        ("train_dataloader", lambda _: lambda: torch.ones(4), "Set trainer.max_steps"),
         ("on_fit_start", lambda trainer: trainer.validate(), "cannot be called from a hook"),
         ("train_dataloader", lambda _: Samples(5), "must return a torch DataLoader, not Samples"),
         ("train_dataloader", lambda _: DataLoader(Samples(0)), "gave no batch"),

@@ -8,6 +8,7 @@ from harness import Samples, Toy, at, kill, rank
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
+import hardy
 from hardy.data.stream_reader import StreamReader, StreamTask, keeps_own_state
 from hardy.distributed.placement import DataRank
 
@@ -17,7 +18,9 @@ pytestmark = pytest.mark.xdist_group("huggingface")
 @pytest.fixture(autouse=True)
 def libraries(preload):
     parts = ("auto.modeling_auto", "auto.tokenization_auto", "gpt2.modeling_gpt2", "gpt2.tokenization_gpt2")
-    preload("datasets", "transformers.optimization", *(f"transformers.models.{part}" for part in parts))
+    preload(
+        "datasets", "peft", "transformers.optimization", *(f"transformers.models.{part}" for part in parts)
+    )
 
 
 def save_tiny_gpt2(folder):
@@ -28,6 +31,42 @@ def save_tiny_gpt2(folder):
     GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
     sizes = {"vocab_size": len(vocabulary), "n_positions": 16, "n_embd": 16, "n_layer": 1, "n_head": 2}
     GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(folder)
+
+
+def layer_calls(trainer):
+    trainer.fit()
+    return trainer.calls
+
+
+@pytest.mark.parametrize("adapter", ["LoraConfig", "PromptTuningConfig"])
+def test_a_pretrained_model_under_an_adapter_trains_with_gradient_checkpointing(jobs, adapter):
+    class Adapted(hardy.Trainer):
+        def configure_model(self):
+            import peft
+            from transformers import GPT2LMHeadModel
+
+            save_tiny_gpt2("tiny")
+            base, self.calls = GPT2LMHeadModel.from_pretrained("tiny", use_cache=False), []
+            options = {"fan_in_fan_out": True} if adapter == "LoraConfig" else {"num_virtual_tokens": 2}
+            model = peft.get_peft_model(base, getattr(peft, adapter)(task_type="CAUSAL_LM", **options))
+            base.transformer.h[0].mlp.register_forward_pre_hook(
+                lambda mlp, _: self.calls.append(mlp.training)
+            )
+            if adapter == "LoraConfig":
+                base.gradient_checkpointing_enable()
+            return model
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.model.parameters(), 0.1)
+
+        def train_dataloader(self):
+            return DataLoader(torch.ones(2, 4, dtype=torch.long), 2)
+
+        def training_step(self, tokens):
+            return self.model(input_ids=tokens, labels=tokens).loss
+
+    outcome = jobs(Adapted, {"trainer": {"max_steps": 1}}).run(action=layer_calls)
+    assert outcome.returned == [[True, True] if adapter == "LoraConfig" else [True]], outcome.log
 
 
 def fine_tuning(cfg):

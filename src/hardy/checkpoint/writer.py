@@ -81,7 +81,11 @@ def assign_writers(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
 
 class Writer:
     def __init__(
-        self, ownership: Ownership, peers: Peers, outage_timeout: float, before_commit: Callable[[Name], object]
+        self,
+        ownership: Ownership,
+        peers: Peers,
+        outage_timeout: float,
+        before_commit: Callable[[Name], object],
     ) -> None:
         self._catalog, self._ownership, self._peers = Catalog(ownership.run), ownership, peers
         self._outage_timeout, self._before_commit = outage_timeout, before_commit

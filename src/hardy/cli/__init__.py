@@ -1,11 +1,11 @@
 """The `hardy` command. Each subcommand is a module with `main(argv) -> int`, imported only when used."""
 
-import difflib
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from hardy.config.typos import is_typo
 from hardy.errors import UsageError
 from hardy.launch.exits import exit_on_error
 
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     with exit_on_error():
         if command not in COMMANDS:
-            close = difflib.get_close_matches(command, COMMANDS, n=1)
+            close = [known for known in COMMANDS if is_typo(command, known)]
             hint = f"Did you mean '{close[0]}'?" if close else "Run 'hardy --help' for the list."
             raise UsageError(f"There is no command '{command}'. {hint}")
         try:

@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from hardy.config import digests
 from hardy.config.flattening import flatten_settings
 from hardy.config.settings import Settings
-from hardy.credentials import HIDDEN, hide_signing_terms
+from hardy.credentials import DIGEST_PREFIX, HIDDEN, hide_signing_terms
 from hardy.errors import UsageError
 
 OPERATIONAL = (
@@ -52,7 +51,7 @@ def check_changes(
     old = defaults | {
         key: old_flat[key]
         for key in old_flat
-        if key in defaults or not _is_setting(key) or key.startswith(digests.PREFIX)
+        if key in defaults or not _is_setting(key) or key.startswith(DIGEST_PREFIX)
     }
     new = defaults | dict(new_flat)
     pairs = {key: (old.get(key), new.get(key)) for key in sorted(old.keys() | new.keys())}
@@ -69,10 +68,10 @@ def check_changes(
 
 def differs(key: str, old_flat: Mapping[str, Any], new_flat: Mapping[str, Any]) -> bool:
     """Whether a key has changed. Nothing is known of a value that is hidden and has no digest."""
-    if key.startswith(digests.PREFIX):
+    if key.startswith(DIGEST_PREFIX):
         return False
     old, new = old_flat.get(key), new_flat.get(key)
-    old_digest, new_digest = old_flat.get(digests.PREFIX + key), new_flat.get(digests.PREFIX + key)
+    old_digest, new_digest = old_flat.get(DIGEST_PREFIX + key), new_flat.get(DIGEST_PREFIX + key)
     if old_digest and new_digest:
         return bool(old_digest != new_digest)
     if key.startswith(_HPARAMS) and key not in old_flat and new == HIDDEN:

@@ -8,16 +8,15 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from hardy.credentials import HIDDEN, hide_signing_terms, hide_sure_credentials
+from hardy.credentials import DIGEST_PREFIX, HIDDEN, hide_signing_terms, hide_sure_credentials
 
-PREFIX = "trainer.digests."
 _ROUNDS, _BYTES = 50_000, 4
 
 
 def digests(stored: Mapping[str, Any], revealed: Mapping[str, Any]) -> dict[str, str]:
     """The digests to add to a flat config. `revealed` has the same keys, with the values that were hidden."""
     return {
-        PREFIX + key: found
+        DIGEST_PREFIX + key: found
         for key, value in stored.items()
         if key in revealed and (found := digest_of_guess(key, value, revealed[key]))
     }

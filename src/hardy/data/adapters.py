@@ -38,8 +38,8 @@ def as_data_loader(given: Any, method: str, call_again: Callable[[], Any]) -> Da
         or holds_loaders(given)
     ):
         raise UsageError(
-            f"{method}() must return a DataLoader, another iterable of batches, or a function that gives a batch, "
-            f"not {type(given).__name__}. Put a dataset in a DataLoader, and combine several with ConcatDataset."
+            f"{method}() must return a torch DataLoader, not {type(given).__name__}. Any other iterable of batches "
+            "will do too, or a function that gives one. Combine several datasets with ConcatDataset."
         )
     return DataLoader(WrappedLoader(given, call_again), None, collate_fn=_unchanged)
 

@@ -2,13 +2,18 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
-from types import MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
+from hardy import compat
 from hardy.state.attributes import GeneratorState, is_generator
 from hardy.tensors import is_equal
 
@@ -26,43 +31,77 @@ class _Attribute(NamedTuple):
         return vars(self.owner).get(self.name)
 
 
-def _attributes(dataset: Any) -> Iterator[_Attribute]:
-    """Those of the dataset and of all that it refers to, nearest first. A trainer's are not the dataset's."""
-    queue, seen = deque([("dataset", dataset)]), set[int]()
+def _reachable(root: Any) -> Iterator[tuple[str, Any]]:
+    """All that it refers to, nearest first, and with its path. A trainer and a model are not looked into."""
+    queue, seen = deque([("dataset", root)]), set[int]()
     while queue and len(seen) < _MOST_OBJECTS:
         path, value = queue.popleft()
-        is_foreign = isinstance(value, (*_SCALARS, type, ModuleType, nn.Module)) or _is_hardys(type(value))
-        if id(value) in seen or is_foreign:
+        if id(value) not in seen:
+            yield path, value
+        if id(value) in seen or _is_leaf(value):
             continue
         seen.add(id(value))
         if isinstance(value, list | tuple | dict):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            queue.extend(
-                (f"{path}[{key!r}]", item)
-                for key, item in islice(items, _MOST_ITEMS)
-                if type(key) in _SCALARS
-            )
+            items = islice(value.items() if isinstance(value, dict) else enumerate(value), _MOST_ITEMS)
+            queue.extend((f"{path}[{key!r}]", item) for key, item in items if type(key) in _SCALARS)
         elif isinstance(value, MethodType):
             queue.append((path, value.__self__))
-        elif isinstance(value, partial):
-            queue.append((path, [value.func, *value.args, *value.keywords.values()]))
-        elif type(own := getattr(value, "__dict__", None)) is dict:
-            for name, item in own.copy().items():
-                yield _Attribute(f"{path}.{name}", value, name)
-                queue.append((f"{path}.{name}", item))
+        elif isinstance(value, partial | FunctionType):
+            queue.extend((f"{path}({place})", item) for place, item in enumerate(_bound_values(value)))
+        else:
+            queue.extend((f"{path}.{name}", item) for name, item in _own(value).items())
 
 
-def _is_hardys(kind: type) -> bool:
-    modules = (base.__module__ for base in kind.__mro__)
+def _is_leaf(value: Any) -> bool:
+    return isinstance(value, (*_SCALARS, type, ModuleType)) or _is_model(value) or _is_trainers(value)
+
+
+def _is_model(value: Any) -> bool:
+    """Not every module is one: torchvision's transforms are modules too."""
+    return isinstance(value, nn.Module) and next(value.parameters(), None) is not None
+
+
+def _is_trainers(value: Any) -> bool:
+    modules = (base.__module__ for base in type(value).__mro__)
     return any(module.startswith("hardy.") and module != "hardy.data.adapters" for module in modules)
 
 
-def settings_of(dataset: Any) -> dict[str, Any]:
-    return {found.path: value for found in _attributes(dataset) if isinstance(value := found.value, _SCALARS)}
+def _bound_values(function: Any) -> Iterator[Any]:
+    if isinstance(function, partial):
+        yield from (function.func, *function.args, *function.keywords.values())
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # It is empty.
+            yield cell.cell_contents
+
+
+def _own(value: Any) -> dict[str, Any]:
+    own = getattr(value, "__dict__", None)
+    return own.copy() if type(own) is dict else {}
+
+
+def _attributes(dataset: Any) -> Iterator[_Attribute]:
+    for path, owner in _reachable(dataset):
+        for name in () if _is_leaf(owner) else _own(owner):
+            yield _Attribute(f"{path}.{name}", owner, name)
+
+
+def settings_of(loader: DataLoader[Any]) -> dict[str, Any] | None:
+    """Something that changes when a hook adjusts the data. None if the data can ask the trainer or a model."""
+    found: dict[str, Any] = {}
+    for path, value in _reachable([loader.dataset, loader.collate_fn]):
+        if _is_model(value) or _is_trainers(value):
+            return None
+        if isinstance(value, _SCALARS):
+            found[path] = repr(value)
+        elif isinstance(value, torch.Tensor) and not value.is_inference():
+            found[path] = id(value), compat.version_of(value)
+        elif isinstance(value, np.ndarray):
+            found[path] = id(value), value.flat[:_MOST_ITEMS].tobytes()
+    return found
 
 
 def generators_of(dataset: Any) -> list[str]:
-    return [found.path for found in _attributes(dataset) if is_generator(found.value)]
+    return [path for path, value in _reachable(dataset) if is_generator(value)]
 
 
 class CarriedState:
@@ -91,6 +130,11 @@ class CarriedState:
                 elif type(found.value) is int and type(states.get(found.path)) is int:
                     vars(found.owner)[found.name] = states[found.path]
         self._epoch, self._carried, self._watched = epoch, carried, []
+
+    def reset(self) -> None:
+        """Undo every pass so far."""
+        self._epoch = None
+        self.restore(0, {})
 
     def begin_pass(self) -> None:
         found = (

@@ -120,7 +120,7 @@ class IterableSource:
         finally:
             self.close()
             if not self._workers.count:
-                self._reader.rewind()
+                self._reader.reset()
 
     def batches(self, epoch: int, cursor: int) -> Generator[Batch, None, None]:
         position = self.position if cursor else _start(self._loader.num_workers, self._carried_into(epoch))

@@ -191,6 +191,11 @@ class StreamReader:
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
 
+    def reset(self) -> None:
+        """Leave the dataset as it was made, after a look at its start."""
+        self.rewind()
+        self._carried.reset()
+
     def rewind(self) -> None:
         """Make the next pass start as it would in a new process."""
         self._at = None

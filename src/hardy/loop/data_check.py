@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from hardy.data.batch import Batch, BatchSource, Loaded, Unit
 from hardy.data.dataset_state import generators_of, settings_of
 from hardy.data.fingerprint import Fingerprint, fingerprint
@@ -44,13 +46,13 @@ class DataCheck:
         self,
         context: RunContext,
         source: BatchSource,
-        dataset: Any,
+        loader: DataLoader[Any],
         state: StateRegistry,
         monitor: StepMonitor,
     ) -> None:
         self._context, self._progress, self._peers = context, context.progress, context.peers
-        self._source, self._dataset, self._state, self._monitor = source, dataset, state, monitor
-        self._first_settings = settings_of(dataset)
+        self._source, self._loader, self._state, self._monitor = source, loader, state, monitor
+        self._first_settings = settings_of(loader)
         self._batches: Generator[Batch, None, None] | None = None
         self._ahead: list[Batch | StopTraining | None] = []
         """What reading ahead has found: a batch, an error, or the epoch's end."""
@@ -136,7 +138,7 @@ class DataCheck:
     def _undo_read_ahead(self) -> None:
         self._may_read_ahead, self._for_save, self._latest = False, [], None
         # To go back, any other stream would be read from its start, and change the state once more.
-        if self._source.layout.unit is not Unit.STREAM_BATCHES or keeps_own_state(self._dataset):
+        if self._source.layout.unit is not Unit.STREAM_BATCHES or keeps_own_state(self._loader.dataset):
             assert self._batches is not None
             self._state.undo_step()
             self._batches.close()
@@ -154,12 +156,10 @@ class DataCheck:
         return SeenBatch(latest.rank, latest.step, latest.fields, again) if is_plain else None
 
     def _is_dataset_as_made(self) -> bool:
-        """Whether no hook and no `set_epoch` has changed it, so that an earlier epoch's batch can be made again."""
-        return (
-            isinstance(self._source, MapStyleSource)
-            and self._source.is_same_in_all_epochs
-            and (settings_of(self._dataset) == self._first_settings)
-        )
+        """Whether no hook and no `set_epoch` can have changed it, so that an earlier batch can be made again."""
+        has_no_epochs = isinstance(self._source, MapStyleSource) and self._source.is_same_in_all_epochs
+        first = self._first_settings
+        return has_no_epochs and first is not None and settings_of(self._loader) == first
 
     def describe(self) -> list[Any]:
         """The fingerprints for a manifest. A rescue has only those of its own rank."""
@@ -189,12 +189,19 @@ class DataCheck:
                     "hardy that saved this run did not keep those as PyTorch does. Samples may be lost or repeated "
                     f"in epoch {progress.epoch}."
                 )
+        self._state.metrics.pool()  # Or `begin_step` would, and only some ranks call that below.
         if isinstance(source, MapStyleSource) and any(expected.task for expected in self._expected):
             for expected in self._expected if self._is_dataset_as_made() else ():
                 if expected.rank == self._peers.rank and expected.task:
-                    data = source.read_again(Task(*expected.task))
-                    self._different = [] if data is None else _differences(expected.fields, fingerprint(data))
+                    self._different = self._compare_again(source, expected)
             self._conclude(progress.step)
+
+    def _compare_again(self, source: MapStyleSource, expected: SeenBatch) -> list[str]:
+        self._state.begin_step()
+        data = source.read_again(Task(*expected.task))
+        uses_state = self._state.has_step_changed_anything()  # Which has moved on since.
+        self._state.undo_step()
+        return [] if data is None or uses_state else _differences(expected.fields, fingerprint(data))
 
     def check_step(self, step: int) -> None:
         """Call it on all ranks after that step."""
@@ -219,7 +226,7 @@ class DataCheck:
         cause = "The data has changed, or it depends on the clock, on an unseeded generator or on a count of calls."
         if _ORDER in different:
             cause = "The sampler's order must follow from set_epoch and the global generators alone."
-        elif generators := generators_of(self._dataset):
+        elif generators := generators_of(self._loader.dataset):
             cause = f"The likely cause is {abbreviate(generators, 3)}, a generator that hardy does not seed."
         self._warn(
             f"At step {step}, {abbreviate(different, 3)} came out differently when it was read again. {cause} "

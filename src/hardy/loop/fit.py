@@ -69,7 +69,7 @@ def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
     assert source is not None
     hosts, provenance = context.peers.gather("hosts", node_name()), Provenance.of_this_job(context)
     monitor = StepMonitor(context, plan, run.in_flight, skip_log, hosts)
-    data = DataCheck(context, source, built.train_loader.dataset, built.state, monitor)
+    data = DataCheck(context, source, built.train_loader, built.state, monitor)
     data.expect(restorer.fingerprints)
     about = {
         "config": session.config.flat,

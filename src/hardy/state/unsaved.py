@@ -11,6 +11,7 @@ from torch import nn
 
 from hardy import compat
 from hardy.state.attributes import PLAIN_DICTS, Attributes
+from hardy.state.metrics import find_metrics
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _FRAMEWORKS = (
@@ -66,7 +67,9 @@ def find_unsaved(attributes: Attributes, modules: Iterable[tuple[str, nn.Module]
     for name, value in attributes.namespace.items():
         if name not in stateful and id(value) not in saved:
             yield UnsavedValue("", name, value)
-    for path, module in modules:
+    modules = list(modules)
+    metrics = find_metrics(modules)
+    for path, module in (pair for pair in modules if pair[0] not in metrics):
         for name, value in vars(module).items():
             if name not in _MODULE_INTERNALS and id(value) not in saved:
                 yield UnsavedValue(path, name, value)

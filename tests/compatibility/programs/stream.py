@@ -1,5 +1,7 @@
 """An IterableDataset with two workers. With `stateful=true` it keeps its position; otherwise it is read again."""
 
+import random
+
 import torch
 from common import collate, config, draw, network, report, sample, signal_at
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -33,6 +35,12 @@ class StatefulStream(Stream):
         self.position = state["position"]
 
 
+class BySeed(Stream):
+    def __iter__(self):
+        worker = get_worker_info()
+        return self.read(random.Random(worker.seed).sample(range(worker.id, 64, 2), 32), 0)
+
+
 def start_worker(_):
     get_worker_info().dataset.worker_shift = draw()
 
@@ -45,7 +53,7 @@ class Streaming(hardy.Trainer):
         return torch.optim.AdamW(self.model.parameters(), lr=0.01)
 
     def train_dataloader(self):
-        stream = StatefulStream() if self.cfg.stateful else Stream()
+        stream = BySeed() if self.cfg.get("by_seed") else StatefulStream() if self.cfg.stateful else Stream()
         return DataLoader(stream, 4, num_workers=2, collate_fn=collate, worker_init_fn=start_worker)
 
     def training_step(self, batch):

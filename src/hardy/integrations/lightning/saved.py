@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from hardy.config import digests
-from hardy.credentials import HIDDEN, is_credential
+from hardy.credentials import DIGEST_PREFIX, HIDDEN, is_credential
 from hardy.text import redact
 
 
@@ -23,7 +23,7 @@ def hyperparameters(owners: Mapping[str, Any], config: Mapping[str, Any]) -> dic
                 continue
             flat[key] = stored
             if digest:
-                flat[digests.PREFIX + key] = digest
+                flat[DIGEST_PREFIX + key] = digest
     return flat
 
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from hardy.credentials import HIDDEN, is_credential
+from hardy.credentials import DIGEST_PREFIX, HIDDEN, is_credential
 from hardy.durations import format_duration
 from hardy.errors import HardyError, RunState, UsageError
 from hardy.reporting.loggers.adapters import adapter_for
@@ -38,7 +38,11 @@ class Loggers:
         self._run, self._recorder = run, recorder
         self._senders: list[LoggerSender] = []
         self._hanging: set[str] = set()
-        public = {key: value for key, value in config.items() if value != HIDDEN}
+        public = {
+            key: value
+            for key, value in config.items()
+            if value != HIDDEN and not key.startswith(DIGEST_PREFIX)
+        }
         seen: Counter[str] = Counter()
         for logger in self._make(make):
             seen[kind := type(logger).__name__] += 1
