@@ -12,7 +12,7 @@ from contextlib import suppress
 from types import FrameType, ModuleType
 from typing import TypeVar
 
-from hardy.launch.forkserver.preload import environment
+from hardy.launch.forkserver.preload import environment, lasting_imports
 from hardy.reporting import console
 
 T = TypeVar("T")
@@ -28,7 +28,8 @@ def say(message: str) -> None:
 
 def import_torch() -> ModuleType:
     """Import torch without the C++ stack that c10d logs for each failed call. The launcher explains those."""
-    with environment({"TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")}):
+    level = os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")
+    with environment({"TORCH_CPP_LOG_LEVEL": level}), lasting_imports():
         return importlib.import_module("torch")
 
 

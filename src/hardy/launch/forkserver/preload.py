@@ -1,5 +1,6 @@
 """Importing modules once for all ranks, and noticing when a fork could not stand in for a new process."""
 
+import gc
 import importlib
 import os
 import random
@@ -79,6 +80,17 @@ def environment(changes: dict[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Keep the collector off what is imported here, for good. Imports make much that lasts and little garbage."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # Or later collections would walk it all: at exit, and in a fork, which copies each page.
+        gc.enable()
 
 
 def fork() -> int:

@@ -4,7 +4,6 @@ It starts with the stop signals blocked. So it outlives a signal to the whole jo
 that has only just been forked waits until the rank is ready for it.
 """
 
-import gc
 import json
 import os
 import select
@@ -103,15 +102,13 @@ class _Server:
         os._exit(0)
 
     def _preload(self, modules: dict[str, set[str]]) -> None:
-        gc.disable()  # Imports make much that lasts and little garbage.
-        for module, names in modules.items():
-            if failure := preload.preload(module, names):
-                self._can_fork = self._awaits_demand = False
-                with suppress(ConnectionError):
-                    self._launcher.send(failure)
-                break
-        gc.freeze()  # Or each rank's first collection would copy every page that it shares with the server.
-        gc.enable()
+        with preload.lasting_imports():
+            for module, names in modules.items():
+                if failure := preload.preload(module, names):
+                    self._can_fork = self._awaits_demand = False
+                    with suppress(ConnectionError):
+                        self._launcher.send(failure)
+                    break
 
     def _fork(self, specs: list[RankSpec]) -> RankSpec | None:
         pids = []
