@@ -18,9 +18,9 @@ pytestmark = pytest.mark.xdist_group("huggingface")
 @pytest.fixture(autouse=True)
 def libraries(preload):
     parts = ("auto.modeling_auto", "auto.tokenization_auto", "gpt2.modeling_gpt2", "gpt2.tokenization_gpt2")
-    preload(
-        "datasets", "peft", "transformers.optimization", *(f"transformers.models.{part}" for part in parts)
-    )
+    models = [f"transformers.models.{part}" for part in parts]
+    compiler = ["torch._inductor.compile_fx", "torch._dynamo.repro.after_dynamo"]
+    preload("datasets", "peft", "transformers.optimization", *models, *compiler)
 
 
 def save_tiny_gpt2(folder):
