@@ -37,7 +37,8 @@ def test_every_example_is_listed():
 
 
 def test_the_digits_survive_a_killed_rank_under_hardy_run(tmp_path):
-    command = [EMULATE, sys.executable, EXAMPLES / "demo.py", tmp_path, "trainer.accelerator=cuda"]
+    changes = ["trainer.accelerator=cuda", "trainer.max_epochs=6"]  # The demo on the CPU trains in full.
+    command = [EMULATE, sys.executable, EXAMPLES / "demo.py", tmp_path, *changes]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and "The weights are identical" in done.stdout, done.stdout + done.stderr
     assert done.stderr.count("on 2 cuda rank(s)") == 3
