@@ -13,9 +13,9 @@ OLDEST_TESTS := tests/loop tests/state tests/data tests/distributed tests/launch
 demo: .venv/has-examples
 	$(BIN)/python examples/demo.py
 
-# The tests start hundreds of processes, which must not each compile hardy.
+# The tests start hundreds of processes, which must not each compile hardy and their test's module.
 test: .venv/has-dev
-	$(BIN)/python -m compileall -q src tests/harness
+	$(BIN)/python -m compileall -q src tests
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 # On torch 2.6 and Python 3.10. Runs also pass back and forth between that and the torch in .venv.
