@@ -2,6 +2,14 @@ import multiprocessing.forkserver
 
 import pytest
 
+from hardy.launch.forkserver.preload import lasting_imports
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_collection():
+    with lasting_imports():
+        yield
+
 
 @pytest.fixture
 def jobs(tmp_path):
