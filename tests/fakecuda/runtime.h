@@ -6,6 +6,7 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -19,7 +20,7 @@ namespace fakecuda {
 using namespace at;
 
 constexpr int kDevices = 4, kStreams = 64;
-constexpr size_t kDeviceBytes = size_t{1} << 36;
+constexpr size_t kDeviceBytes = size_t{1} << 36, kHugePageBytes = 2 << 20;
 
 // library.py describes these fields.
 struct State {
@@ -112,7 +113,11 @@ static PinnedRanges& pinned = *new PinnedRanges;
 // Memory that was never written reads as NaN.
 static void* allocate_unwritten(size_t size) {
   TORCH_CHECK_WITH(OutOfMemoryError, size < kDeviceBytes, "CUDA out of memory.");
-  return size ? std::memset(c10::alloc_cpu(size), 0xFF, size) : nullptr;
+  if (!size) return nullptr;
+  char* memory = static_cast<char*>(c10::alloc_cpu(size));
+  // Every rank has a staging buffer, whose small pages would each cost a fault.
+  if (size >= kHugePageBytes) madvise(memory - uintptr_t(memory) % getpagesize(), size, MADV_HUGEPAGE);
+  return std::memset(memory, 0xFF, size);
 }
 
 struct HostBackedAllocator : c10::Allocator {
