@@ -1,0 +1,117 @@
+"""From a seed to a combination: one row of each table, and some of the model's features."""
+
+import random
+import signal
+from dataclasses import make_dataclass
+
+from differential import data, model, optimization
+
+DIMENSIONS = {
+    "dataset": data.DATASETS,
+    "loader": ["DataLoader", "DataLoader", *data.LOADERS],  # The usual one, half of the time.
+    "sampler": data.SAMPLERS,
+    "workers": data.WORKERS,
+    "validation": data.VALIDATIONS,
+    "optimizer": optimization.OPTIMIZERS,
+    "scheduler": optimization.SCHEDULERS,
+    "accumulation": optimization.ACCUMULATION,
+    "clipping": optimization.CLIPPING,
+    "precision": model.PRECISIONS,
+    "ranks": [1, 2, 3],
+    "epochs": [2, 3],
+    "signal": [signal.SIGKILL, signal.SIGTERM],
+    "place": [
+        "forward",
+        "backward",
+        "sample",
+        "validation",
+        "before update",
+        "after update",
+        "epoch start",
+        "validation end",
+        "epoch end",
+    ],
+}
+WHOLE_BATCHES = ["1", "2", "3", "global batch of 18"]
+RULES = [
+    # If this dimension has one of these rows, then that later dimension must have one of those.
+    ("dataset", data.STREAMS, "sampler", ["sequential", "drop_last"]),
+    ("dataset", data.SHARDED, "sampler", data.SAMPLERS.keys() - {"DistributedSampler"}),
+    ("dataset", ["grows in set_epoch"], "sampler", data.SAMPLERS.keys() - {"DistributedSampler"}),
+    ("dataset", ["stream shuffled by worker.seed"], "workers", ["2", "2 persistent"]),
+    ("dataset", ["stream shuffled by initial_seed"], "workers", ["2", "2 persistent"]),
+    ("dataset", ["tensors"], "place", set(DIMENSIONS["place"]) - {"sample"}),
+    ("loader", ["list of batches"], "place", set(DIMENSIONS["place"]) - {"sample"}),
+    ("dataset", [*data.STREAMS, *data.SHARDED], "accumulation", WHOLE_BATCHES),
+    ("loader", ["overrides __iter__", "list of batches"], "accumulation", WHOLE_BATCHES),
+    ("loader", ["list of batches"], "accumulation", ["1", "2", "3"]),
+    ("sampler", ["uneven batch_sampler"], "accumulation", ["1", "2", "3"]),
+]
+
+
+class Combination(make_dataclass("Rows", ["seed", *DIMENSIONS, "features"], frozen=True)):
+    @property
+    def global_batch(self):
+        settings = optimization.ACCUMULATION[self.accumulation]
+        micro_batches = self.ranks * settings.get("accumulate_grad_batches", 1)
+        return settings.get("global_batch_size", micro_batches * data.BATCH_SIZE)
+
+    @property
+    def size(self):
+        """The dataset's length: 2 to 4 global batches, of which the last is mostly short."""
+        return random.Random(self.seed).randint(2 * self.global_batch + 2, 4 * self.global_batch)
+
+    @property
+    def is_split_by_hardy(self):
+        """Whether hardy forms global batches from samples, rather than from the loader's own batches."""
+        return (
+            self.dataset in data.MAP_STYLE
+            and self.loader in ("DataLoader", "custom collate")
+            and self.sampler != "uneven batch_sampler"
+        )
+
+    @property
+    def rows(self):
+        chosen = {(name, getattr(self, name)) for name in DIMENSIONS}
+        return chosen | {("features", name) for name in self.features}
+
+
+ALL_ROWS = {
+    (name, row) for name, table in (DIMENSIONS | {"features": model.FEATURES}).items() for row in table
+}
+
+
+def generate(seed):
+    """Each choice has a generator of its own, so that a new dimension leaves the others as they were."""
+    chosen = {}
+    for name, table in DIMENSIONS.items():
+        limits = [allowed for first, rows, then, allowed in RULES if then == name and chosen[first] in rows]
+        candidates = [row for row in table if all(row in allowed for allowed in limits)]
+        chosen[name] = random.Random(f"{seed} {name}").choice(candidates)
+    features = [name for name in model.FEATURES if random.Random(f"{seed} {name}").random() < 0.3]
+    combination = Combination(seed, **chosen, features=features)
+    if "BatchNorm without a length" in features and not _suits_flat_batch_norm(combination):
+        features.remove("BatchNorm without a length")
+    return combination
+
+
+def _suits_flat_batch_norm(combination):
+    """Only hardy's split may make a batch of one sample. One from the loader would fail in PyTorch too."""
+    return (
+        combination.is_split_by_hardy
+        and combination.dataset not in ("grows in set_epoch", *data.SHARDED)
+        and combination.sampler in ("sequential", "shuffle", "DistributedSampler")
+        and combination.size % combination.global_batch != 1
+        and not model.PRECISIONS[
+            combination.precision
+        ].overflow_step  # The trainer could not tell its tries apart.
+    )
+
+
+def covering_seeds():
+    """A few seeds that have every row between them."""
+    rows, missing, seeds = {seed: generate(seed).rows for seed in range(500)}, set(ALL_ROWS), []
+    while missing & set().union(*rows.values()):
+        seeds.append(max(rows, key=lambda seed: len(rows[seed] & missing)))
+        missing -= rows[seeds[-1]]
+    return sorted(seeds)
