@@ -32,6 +32,7 @@ DIMENSIONS = {
         "epoch end",
     ],
 }
+STOCK_LOADERS = ["DataLoader", "custom collate"]
 WHOLE_BATCHES = ["1", "2", "3", "global batch of 18"]
 RULES = [
     # If this dimension has one of these rows, then that later dimension must have one of those.
@@ -66,14 +67,18 @@ class Combination(make_dataclass("Rows", ["seed", *DIMENSIONS, "features"], froz
         """Whether hardy forms global batches from samples, rather than from the loader's own batches."""
         return (
             self.dataset in data.MAP_STYLE
-            and self.loader in ("DataLoader", "custom collate")
+            and self.loader in STOCK_LOADERS
             and self.sampler != "uneven batch_sampler"
         )
 
     @property
     def rows(self):
-        chosen = {(name, getattr(self, name)) for name in DIMENSIONS}
-        return chosen | {("features", name) for name in self.features}
+        """The rows that it puts to the test. Features need several ranks, and data a loader that hardy runs."""
+        names = set(DIMENSIONS)
+        if self.loader not in STOCK_LOADERS:
+            names -= {"dataset", "sampler", "workers"}
+        features = self.features if self.ranks > 1 else []
+        return {(name, getattr(self, name)) for name in names} | {("features", name) for name in features}
 
 
 ALL_ROWS = {

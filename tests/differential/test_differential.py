@@ -23,7 +23,7 @@ from differential.plain import PlainLoop, grouped
 from differential.trainer import fit_and_report, make_trainer, settings
 from harness import Fault, send
 
-QUICK_SEEDS = [1, 14, 16, 18, 23, 25, 36, 48, 74, 169, 238, 281, 313]
+QUICK_SEEDS = [1, 4, 6, 7, 14, 16, 21, 23, 34, 48, 98, 238, 259, 294, 313]
 METRICS = ["train/loss", "lr", "train/metric", "val/loss", "val/errors", "val/metric"]
 
 
