@@ -203,8 +203,6 @@ SAMPLERS = {
     "shuffle and drop_last": lambda d, s: {"shuffle": True, "drop_last": True},
 }
 """The loader's arguments, from the dataset and its source."""
-DRAWS_FROM = {"weighted": "SubsetRandomSampler", "shuffle and drop_last": "sequential"}
-"""For a sampler that picks samples by chance: another that yields all it can pick."""
 
 
 def negate_targets(batch):

@@ -1,5 +1,7 @@
 """What each epoch holds when the real DataLoader is iterated. Nothing here imports hardy."""
 
+from dataclasses import replace
+
 from differential import data
 from differential.model import PRECISIONS
 
@@ -30,3 +32,12 @@ def real_epochs(combination):
                     part.set_epoch(epoch)
             samples += samples_in(combination, loader)
     return epochs
+
+
+def candidates(combination):
+    """Where chance decides which samples an epoch holds: all that each epoch can hold. Otherwise None."""
+    if combination.sampler == "weighted":
+        return real_epochs(replace(combination, sampler="SubsetRandomSampler"))  # Those of a weight above 0.
+    if "drop_last" in combination.sampler and "shuffle" in combination.sampler + combination.dataset:
+        return real_epochs(replace(combination, sampler="sequential"))
+    return None

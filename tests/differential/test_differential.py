@@ -10,14 +10,13 @@ To cover something new, add a row to a table in data.py, model.py or optimizatio
 import os
 import random
 from collections import Counter
-from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from differential import data
 from differential.combinations import ALL_ROWS, covering_seeds, generate
-from differential.epochs import real_epochs, samples_in
+from differential.epochs import candidates, real_epochs, samples_in
 from differential.model import PRECISIONS
 from differential.plain import PlainLoop, grouped
 from differential.trainer import fit_and_report, make_trainer, settings
@@ -74,8 +73,7 @@ def check_samples(combination, micro_batches):
     epochs = [samples_in(combination, (micro.batch for micro in epoch)) for epoch in by_epoch]
     real = real_epochs(combination)
     assert list(map(len, epochs)) == list(map(len, real))
-    if combination.sampler in data.DRAWS_FROM:
-        pools = real_epochs(replace(combination, sampler=data.DRAWS_FROM[combination.sampler]))
+    if pools := candidates(combination):
         count = set if combination.sampler == "weighted" else Counter
         assert all(count(epoch) <= count(pool) for epoch, pool in zip(epochs, pools, strict=True))
     else:
