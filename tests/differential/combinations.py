@@ -33,7 +33,6 @@ DIMENSIONS = {
     ],
 }
 STOCK_LOADERS = ["DataLoader", "custom collate"]
-WHOLE_BATCHES = ["1", "2", "3", "global batch of 18"]
 RULES = [
     # If this dimension has one of these rows, then that later dimension must have one of those.
     ("dataset", data.STREAMS, "sampler", ["sequential", "drop_last"]),
@@ -43,9 +42,8 @@ RULES = [
     ("dataset", ["stream shuffled by initial_seed"], "workers", ["2", "2 persistent"]),
     ("dataset", ["tensors"], "place", set(DIMENSIONS["place"]) - {"sample"}),
     ("loader", ["list of batches"], "place", set(DIMENSIONS["place"]) - {"sample"}),
-    ("dataset", [*data.STREAMS, *data.SHARDED], "accumulation", WHOLE_BATCHES),
-    ("loader", ["overrides __iter__", "list of batches"], "accumulation", WHOLE_BATCHES),
-    ("loader", ["list of batches"], "accumulation", ["1", "2", "3"]),
+    ("dataset", [*data.STREAMS, *data.SHARDED], "accumulation", ["1", "2", "3", "global batch of 18"]),
+    ("loader", data.LOADERS.keys() - STOCK_LOADERS, "accumulation", ["1", "2", "3"]),
     ("sampler", ["uneven batch_sampler"], "accumulation", ["1", "2", "3"]),
 ]
 

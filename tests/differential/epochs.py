@@ -18,7 +18,9 @@ def samples_in(combination, batches):
 
 def real_epochs(combination):
     """The samples of each epoch, over all ranks."""
-    shards, changes = combination.ranks if combination.dataset in data.SHARDED else 1, {}
+    # hardy replaces a stock loader's DistributedSampler, and does not pad. Any other loader keeps its own.
+    keeps_sampler = combination.sampler == "DistributedSampler" and not combination.is_split_by_hardy
+    shards, changes = combination.ranks if combination.dataset in data.SHARDED or keeps_sampler else 1, {}
     if combination.is_split_by_hardy:
         changes["batch_size"] = combination.global_batch // shards  # drop_last applies to the global batch.
     if hasattr(data.DATASETS[combination.dataset], "set_epoch"):

@@ -15,7 +15,7 @@ from functools import partial
 import pytest
 import torch
 from differential import data
-from differential.combinations import ALL_ROWS, covering_seeds, generate
+from differential.combinations import ALL_ROWS, STOCK_LOADERS, covering_seeds, generate
 from differential.epochs import candidates, real_epochs, samples_in
 from differential.model import PRECISIONS
 from differential.plain import PlainLoop, grouped
@@ -123,7 +123,7 @@ def gradient_tolerance(combination, global_batch):
     """Relative to the gradient's norm: none where the arithmetic is the same, or else a few roundings."""
     features, sizes = combination.features, [micro.size for micro in global_batch]
     is_full = set(sizes) == {data.BATCH_SIZE} and sum(sizes) == combination.global_batch
-    weights_after_backward = "weight" in features or not is_full
+    weights_after_backward = "weight" in features or not is_full or combination.loader not in STOCK_LOADERS
     sums_in_another_order = (
         combination.ranks > 2
         or "sparse embedding" in features
