@@ -105,6 +105,10 @@ def forget_partition(zero: Any) -> None:
 index_sampler_of: Callable[[DataLoader[Any]], Any] = attrgetter("_index_sampler")
 
 
+def end_persistent_workers(loader: DataLoader[Any]) -> None:
+    loader._iterator = None
+
+
 def set_worker_info(number: int, workers: int, seed: int, dataset: Any) -> None:
     """What `torch.utils.data.get_worker_info()` returns. Up to 2.11 it takes only keywords."""
     _worker._worker_info = _worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset)

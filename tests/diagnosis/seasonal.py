@@ -60,7 +60,7 @@ class Tape(IterableDataset):
             self.place += 1
             yield point(self.place + 100 * self.passes)
         self.place = 0
-        self.passes += FLAW == "counts passes"
+        self.passes += 2 if FLAW == "moves on" else 1  # hardy keeps only a count that grows by one.
 
 
 class Endless(IterableDataset):

@@ -111,7 +111,7 @@ def test_data_that_keeps_state_across_epochs_raises_no_false_alarm(drill, data):
     assert "not tested" not in said
 
 
-@pytest.mark.parametrize(("data", "flaw"), [("tape", "counts passes"), ("stream", "shifts data")])
+@pytest.mark.parametrize(("data", "flaw"), [("tape", "moves on"), ("stream", "shifts data")])
 def test_data_that_a_restart_takes_back_to_the_first_epoch_is_noticed(drill, data, flaw):
     assert "The same samples came out differently" in drill("seasonal.py", data, flaw, "9")
 

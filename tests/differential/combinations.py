@@ -105,9 +105,8 @@ def _suits_flat_batch_norm(combination):
         and combination.dataset not in ("grows in set_epoch", *data.SHARDED)
         and combination.sampler in ("sequential", "shuffle", "DistributedSampler")
         and combination.size % combination.global_batch != 1
-        and not model.PRECISIONS[
-            combination.precision
-        ].overflow_step  # The trainer could not tell its tries apart.
+        # The trainer could not tell the tries of a step that overflows apart.
+        and not model.PRECISIONS[combination.precision].overflow_step
     )
 
 

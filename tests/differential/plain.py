@@ -59,12 +59,15 @@ class PlainLoop:
         every_steps = data.VALIDATIONS[self.combination.validation].every_steps
         for epoch in grouped(micro_batches, "epoch").values():
             for global_batch in grouped(epoch, "step").values():
+                before = copy.deepcopy((dict(self.model.named_buffers()), self.train_errors))
                 loss = self.backward(global_batch)
                 was_applied = self.update(hardy_gradients.get(self.step))
                 self.step += 1
                 if was_applied:
                     self.log("train/loss", loss)
                     self.log("lr", self.optimizers[0].param_groups[0]["lr"])
+                else:
+                    self.undo_forward(*before)
                 self.step_schedulers("step")
                 if every_steps and self.step % every_steps == 0:
                     self.step_schedulers("validation", self.validate())
@@ -77,6 +80,13 @@ class PlainLoop:
         if self.step not in self.metrics["val/loss"]:
             self.validate()
         return final_state(self.model, self.ema, self.optimizers)
+
+    def undo_forward(self, buffers, train_errors):
+        """The one documented difference: after an overflow hardy undoes the whole step, and not only its update."""
+        self.train_errors = train_errors
+        for name, buffer in buffers.items():
+            owner, _, own = name.rpartition(".")
+            setattr(self.model.get_submodule(owner), own, buffer)
 
     def backward(self, global_batch):
         """Leave the gradient of the weighted mean in the model, as DDP would, and return that mean."""

@@ -150,9 +150,11 @@ def check_kill(combination, undisturbed, expected, job):
     rank, visit = random.Random(combination.seed).choice(visits)
     print(f"{combination.signal.name} to rank {rank}, on its visit {visit} to {combination.place!r}")
     fault = send(combination.signal, rank, combination.place, skip=visit)
-    outcome = job.run(
-        combination.ranks, [fault], 3, action=fit_and_report
-    )  # It asserts that the fault fired.
+    outcome = job.run(combination.ranks, [fault], 3, action=fit_and_report)  # The fault must fire.
+    has_own_workers = combination.loader == "overrides __iter__" and "persistent" in combination.workers
+    if has_own_workers and any(start["epoch"] for start in job.events("start")[1:]):
+        assert "persistent workers of its own" in outcome.log or "already finished" in outcome.log
+        return
     assert outcome.result["inexact_from"] is None, outcome.log
     for state, undisturbed_state in zip(outcome.states, expected.states, strict=True):
         assert not [name for name in state if state[name] != undisturbed_state[name]], outcome.log

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from hardy import compat
 from hardy.data import order
+from hardy.data.dataset_state import loaders_with_persistent_workers
 from hardy.errors import UsageError
 
 _NO_LOADERS = (str, bytes, Mapping, torch.Tensor, np.ndarray)
@@ -75,6 +77,8 @@ class WrappedLoader(IterableDataset[Any]):
 
     def __init__(self, loader: Any, call_again: Callable[[], Any]) -> None:
         self.loader, self._call_again, self._is_used = loader, call_again, False
+        self.persistent = loaders_with_persistent_workers(loader)
+        """The DataLoaders in it whose workers outlive a pass, with whatever state they have."""
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -90,7 +94,14 @@ class WrappedLoader(IterableDataset[Any]):
         for part in [self.loader] if hasattr(self.loader, "set_epoch") else parts:
             order.set_epoch(part, epoch)
 
+    def end_workers(self) -> None:
+        for loader in self.persistent:
+            compat.end_persistent_workers(loader)
+
     def __iter__(self) -> Iterator[Any]:
         self._is_used = True
+        for loader in self.persistent:
+            # Its first pass alone draws the workers' seed. From the global generator, that would shift the shuffle.
+            loader.generator = torch.Generator().manual_seed(torch.initial_seed())
         batches: Iterator[Any] = iter(self.loader)
         return batches

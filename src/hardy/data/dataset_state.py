@@ -28,7 +28,7 @@ class _Attribute(NamedTuple):
 
     @property
     def value(self) -> Any:
-        return vars(self.owner).get(self.name)
+        return vars(self.owner).get(self.name, getattr(type(self.owner), self.name, None))
 
 
 def _reachable(root: Any) -> Iterator[tuple[str, Any]]:
@@ -81,8 +81,15 @@ def _own(value: Any) -> dict[str, Any]:
 
 def _attributes(dataset: Any) -> Iterator[_Attribute]:
     for path, owner in _reachable(dataset):
-        for name in () if _is_leaf(owner) else _own(owner):
-            yield _Attribute(f"{path}.{name}", owner, name)
+        if not _is_leaf(owner) and type(getattr(owner, "__dict__", None)) is dict:
+            defaults = [
+                name
+                for base in type(owner).__mro__
+                for name, value in vars(base).items()
+                if type(value) is int
+            ]
+            for name in _own(owner) | dict.fromkeys(defaults):
+                yield _Attribute(f"{path}.{name}", owner, name)
 
 
 def settings_of(loader: DataLoader[Any]) -> dict[str, Any] | None:
@@ -98,6 +105,14 @@ def settings_of(loader: DataLoader[Any]) -> dict[str, Any] | None:
         elif isinstance(value, np.ndarray):
             found[path] = id(value), value.flat[:_MOST_ITEMS].tobytes()
     return found
+
+
+def loaders_with_persistent_workers(dataset: Any) -> list[DataLoader[Any]]:
+    return [
+        value
+        for _, value in _reachable(dataset)
+        if isinstance(value, DataLoader) and value.persistent_workers
+    ]
 
 
 def generators_of(dataset: Any) -> list[str]:

@@ -138,9 +138,14 @@ class BatchSources:
             return micro_batches
         if size and wanted % size == 0:
             return wanted // size
+        advice = (
+            "Use a multiple of its batch size, or"
+            if size
+            else "It has no batch_size that hardy can rely on. Use"
+        )
         raise UsageError(
             f"trainer.global_batch_size={wanted} cannot be made of this loader's batches, which are never "
-            "split. Use a multiple of its batch size, or trainer.accumulate_grad_batches instead."
+            f"split. {advice} trainer.accumulate_grad_batches instead."
         )
 
     def _layout(self, name: str, loader: DataLoader[Any], saved: Layout | None) -> Layout:

@@ -195,6 +195,8 @@ class StreamReader:
         """Leave the dataset as it was made, after a look at its start."""
         self.rewind()
         self._carried.reset()
+        if self._is_wrapped:
+            self.dataset.end_workers()
 
     def rewind(self) -> None:
         """Make the next pass start as it would in a new process."""

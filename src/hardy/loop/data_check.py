@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from hardy.data.adapters import WrappedLoader
 from hardy.data.batch import Batch, BatchSource, Loaded, Unit
 from hardy.data.dataset_state import generators_of, settings_of
 from hardy.data.fingerprint import Fingerprint, fingerprint
@@ -59,6 +60,7 @@ class DataCheck:
         self._may_read_ahead, self._has_epoch_ended = True, False
         self._latest: SeenBatch | None = None
         self._latest_task: Task | None = None
+        self._is_resumed = False
         self._noted_step: int | None = None
         self._for_save: list[SeenBatch] = []
         self._expected: list[SeenBatch] = []
@@ -173,11 +175,14 @@ class DataCheck:
     def expect(self, saved: list[Any]) -> None:
         """Take the fingerprints of a checkpoint that has been loaded."""
         self._expected = [from_json(SeenBatch, seen) for seen in saved]
+        self._is_resumed = True
         self._latest, self._noted_step, self._for_save, self._different = None, None, [], []
 
     def check_before_training(self) -> None:
         """Do the checks that need a read of their own."""
         source, progress = self._source, self._progress
+        if not self._is_resumed:
+            return
         if isinstance(source, IterableSource) and source.is_from_release:
             is_other = self._peers.run_on_all(
                 "look", lambda: source.continues_otherwise_than_release(progress.epoch)
@@ -189,6 +194,16 @@ class DataCheck:
                     "hardy that saved this run did not keep those as PyTorch does. Samples may be lost or repeated "
                     f"in epoch {progress.epoch}."
                 )
+        if (
+            progress.epoch
+            and isinstance(dataset := self._loader.dataset, WrappedLoader)
+            and dataset.persistent
+        ):
+            progress.mark_inexact("the loader's own persistent workers were started again")
+            self._warn(
+                "The loader has persistent workers of its own, whose state no checkpoint holds. Set "
+                "persistent_workers=False, or return a plain DataLoader."
+            )
         self._state.metrics.pool()  # Or `begin_step` would, and only some ranks call that below.
         if isinstance(source, MapStyleSource) and any(expected.task for expected in self._expected):
             for expected in self._expected if self._is_dataset_as_made() else ():

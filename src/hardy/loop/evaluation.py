@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import count, islice
 from time import perf_counter
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -31,7 +31,17 @@ from hardy.step.view import TrainerView
 from hardy.step.vote import StepReport, Vote
 from hardy.transfers import Readback
 
-Terms = defaultdict[str, list[tuple[float, float]]]
+
+class Term(NamedTuple):
+    """One batch's value of a metric."""
+
+    value: float
+    weight: float
+    samples: int
+    is_per_sample: bool
+
+
+Terms = defaultdict[str, list[Term]]
 
 
 @dataclass
@@ -165,20 +175,24 @@ class Evaluator:
         weight, *values = Readback(
             [micro.size if output.weight is None else output.weight, *output.values.values()]
         ).wait()
-        if weight and micro.size:
+        if micro.size:
             for metric, value in zip(output.values, values, strict=True):
-                terms[metric].append((value * weight, weight))
+                terms[metric].append(Term(value, weight, micro.size, metric in output.per_sample))
         return micro.size
 
     def _record(self, kind: EventKind, what: str, error: StepError, name: str) -> None:
         self._context.recorder.record(step_event(kind, what, error, name, self._context.progress.step))
 
 
-def _means(by_rank: list[dict[str, list[tuple[float, float]]]]) -> dict[str, float]:
+def _means(by_rank: list[dict[str, list[Term]]]) -> dict[str, float]:
     """The weighted means. They are summed exactly, so that the number of ranks does not show even in the last bit."""
     means = {}
     for metric in dict.fromkeys(name for terms in by_rank for name in terms):
-        products, weights = zip(*(term for terms in by_rank for term in terms.get(metric, ())), strict=True)
-        total = math.fsum(products) if all(map(math.isfinite, products)) else sum(products)
-        means[metric] = total / math.fsum(weights)
+        terms = [Term(*term) for own in by_rank for term in own.get(metric, ())]
+        # In a batch of one sample, a value for each sample looks like a mean.
+        is_per_sample = any(term.is_per_sample for term in terms)
+        weighted = [(term.value, term.samples if is_per_sample else term.weight) for term in terms]
+        if products := [value * weight for value, weight in weighted if weight]:
+            total = math.fsum(products) if all(map(math.isfinite, products)) else sum(products)
+            means[metric] = total / math.fsum(weight for _, weight in weighted)
     return means

@@ -70,7 +70,6 @@ def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
     hosts, provenance = context.peers.gather("hosts", node_name()), Provenance.of_this_job(context)
     monitor = StepMonitor(context, plan, run.in_flight, skip_log, hosts)
     data = DataCheck(context, source, built.train_loader, built.state, monitor)
-    data.expect(restorer.fingerprints)
     about = {
         "config": session.config.flat,
         "layout": to_json(source.layout),
@@ -78,6 +77,7 @@ def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
     }
     saver = _open_saver(spec, built, run, session, lambda: about | {"fingerprints": data.describe()})
     if restorer.manifest is not None and not plan.is_new_run:
+        data.expect(restorer.fingerprints)
         report_changes(restorer.manifest, provenance, source.layout, context)
     loop = _assemble_loop(
         spec,

@@ -32,6 +32,8 @@ class Restorer:
         self._context, self._settings = context, context.settings
         self._peers, self._progress = context.peers, context.progress
         self._state, self._source, self._config = state, source, config
+        own = [source.layout.dataset_size, source.layout.split] if source and source.layout.sharded else None
+        self._shards = self._peers.gather("shards", own) if own else []
         self.manifest: Manifest | None = None
         """Of the checkpoint that was loaded last."""
         self.fingerprints: list[Any] = []
@@ -80,7 +82,7 @@ class Restorer:
         def read() -> tuple[Manifest, LoadedState]:
             checkpoint = Checkpoint(folder)
             if is_own and self._peers.rank == 0:
-                self._check_dataset_size(saved_layout(checkpoint.manifest))
+                self._check_dataset_size(self._saved_layout(checkpoint.manifest))
             return checkpoint.manifest, self._state.read(checkpoint)
 
         for _ in range(2):  # A bit may also flip on the way here.
@@ -91,6 +93,13 @@ class Restorer:
             except OSError as error:
                 raise explain_storage_error(error, f"{folder} cannot be read") from None
         return why
+
+    def _saved_layout(self, manifest: Manifest) -> Layout | None:
+        """It describes the shard of the rank that wrote it, and any rank may have made a rescue checkpoint."""
+        old = saved_layout(manifest)
+        if old is None or self._source is None or [old.dataset_size, old.split] not in self._shards:
+            return old
+        return replace(old, dataset_size=self._source.layout.dataset_size, split=self._source.layout.split)
 
     def _check_dataset_size(self, old: Layout | None) -> None:
         if old is None or self._source is None:
@@ -127,7 +136,7 @@ class Restorer:
             self._notice(
                 f"self.rank_state was saved by {len(manifest.ranks)} ranks. Any further ranks start without it."
             )
-        if old_layout := saved_layout(manifest):
+        if old_layout := self._saved_layout(manifest):
             self._adapt_data_position(old_layout, self._source)
             # A change of the config may be meant to change the data.
             is_longer_only = changes.keys() <= {*RUN_LENGTHS}

@@ -1,6 +1,6 @@
 """What a step returns and logs, kept on its device until one packed readback."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -26,6 +26,8 @@ class Output:
     everything: dict[str, Any]
     unrecorded: Mapping[str, str]
     """What the other values are, by their full names."""
+    per_sample: Collection[str] = ()
+    """The values that are means over the samples, whatever the weight is."""
 
     def copy_tensors(self, everything: bool) -> None:
         """Copy the outputs before the next micro-batch. A CUDA graph writes each one's to the same memory."""
@@ -71,16 +73,19 @@ def read_output(returned: Any, logged: Mapping[str, Number], prefix: str, micro:
         n: v.detach() if isinstance(v, torch.Tensor) else v for n, v in {**logged, **returned}.items()
     }
     values: dict[str, Number] = {}
-    unrecorded = {}
+    unrecorded, per_sample = {}, []
     for name, value in _flattened({**logged, **{n: v for n, v in returned.items() if n != "weight"}}, prefix):
-        if (number := as_number(value)) is not None or (number := _mean_of_samples(value, micro)) is not None:
+        if (number := as_number(value)) is not None:
             values[name] = number
+        elif (number := _mean_of_samples(value, micro)) is not None:
+            values[name] = number
+            per_sample.append(name)
         elif value is not None:
             unrecorded[name] = _describe(value)
     weight = None
     if "weight" in returned and (weight := as_number(returned["weight"])) is None:
         raise Failed("The 'weight' that a step returns must be one number, such as its count of tokens.")
-    return Output(returned.get("loss"), weight, values, everything, unrecorded)
+    return Output(returned.get("loss"), weight, values, everything, unrecorded, per_sample)
 
 
 def _flattened(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:

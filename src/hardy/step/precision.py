@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from hardy.batches import map_batch
+from hardy.state.metrics import find_metrics
 from hardy.transfers import Uploader
 
 if TYPE_CHECKING:
@@ -20,10 +21,15 @@ class Precision:
         self.uploader = Uploader(device)
         # Under autocast the inputs are left alone: cast to bf16, 1001 would arrive as 1000.
         self._casts_inputs = name.endswith("-true") and name != "32-true"
+        self._is_half = name.endswith("16-true")
         self._scaler: torch.amp.GradScaler | None = getattr(self._plugin, "scaler", None)
 
     def place(self, module: torch.nn.Module) -> None:
-        if self._plugin is not None:
+        # In 16 bits a metric's sums would soon stop growing.
+        is_metric = (
+            self._is_half and next(module.parameters(), None) is None and find_metrics(module.named_modules())
+        )
+        if self._plugin is not None and not is_metric:
             self._plugin.convert_module(module)
         module.to(self._device)
 

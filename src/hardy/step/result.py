@@ -51,7 +51,8 @@ class StepResult:
                 report.has_own_weight |= output.weight is not None
                 for name, value in values.items():
                     total, counted = report.sums.get(name, (0.0, 0.0))
-                    report.sums[name] = [total + value * weight, counted + weight]
+                    share = micro.size if name in output.per_sample else weight
+                    report.sums[name] = [total + value * share, counted + share]
             elif micro.size:
                 has_empty_mean |= not math.isfinite(values["train/loss"])
         if bad:

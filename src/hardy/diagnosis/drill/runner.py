@@ -65,8 +65,8 @@ class Drill:
             if difference.row["faults"] and reference.may_be_due_to_cut(difference, faulty):
                 raise _NeedsWholeEpochs(
                     "the batches differ after a restart, once the drill has ended an epoch early. That is harmless "
-                    "if the data is endless, or resets itself at its end. If it keeps a counter or a generator "
-                    "from one epoch to the next, a real run will differ too: derive those from set_epoch."
+                    "if the data is endless, or resets itself at its end. If it keeps other state "
+                    "from one epoch to the next, a real run will differ too: derive that from set_epoch."
                 )
             self._explain(difference, reference, faulty, plan)
             return False
