@@ -218,18 +218,3 @@ def test_edited_source_files_are_named_and_the_run_goes_on(jobs, tmp_path, capsy
 
     file.write_bytes(b"scale = 3\n")
     assert "To start a new run, set another trainer.run_dir" in job.run(before=import_losses).log
-
-
-@pytest.mark.parametrize(
-    ("name", "advice"),
-    [("*tea*", "List the names: teacher."), ("taecher", "The trainer has: model, teacher.")],
-)
-def test_a_name_to_exclude_that_matches_nothing_is_warned_of(jobs, name, advice):
-    class Taught(Noting):
-        def on_fit_start(self):
-            self.teacher = torch.nn.Sequential(torch.nn.Linear(1, 1))
-
-    trainer = on(lambda _: DataLoader(torch.arange(4), 4), Taught)
-    log = jobs(trainer, config(checkpoint={"exclude": [name, "teacher.0"]})).run().log
-    assert log.count("WARNING") == log.count(f"'{name}' in trainer.checkpoint.exclude matches nothing") == 1
-    assert advice in log

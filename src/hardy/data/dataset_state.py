@@ -62,7 +62,7 @@ def _is_model(value: Any) -> bool:
 
 
 def _is_trainers(value: Any) -> bool:
-    modules = (base.__module__ for base in type(value).__mro__)
+    modules = (str(base.__module__) for base in type(value).__mro__)
     return any(module.startswith("hardy.") and module != "hardy.data.adapters" for module in modules)
 
 

@@ -5,10 +5,9 @@ already sharded, every rank reads every lane and keeps its own micro-batches.
 """
 
 import copy
-import time
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,37 +15,26 @@ from torch.utils.data import DataLoader
 
 from hardy import seeds
 from hardy.data import order
-from hardy.data.adapters import WrappedLoader
 from hardy.data.batch import Batch, Drop, Layout, Loaded, MicroBatch, count_samples
 from hardy.data.fingerprint import Fingerprint, fingerprint
-from hardy.data.outage import Outage, pause_before_retry
 from hardy.data.sample_reader import base_seed
-from hardy.data.stream_reader import StreamPart, StreamReader, StreamTask
-from hardy.data.workers import PendingBatch, Workers
+from hardy.data.stream_loader import Lane, StreamLoader
+from hardy.data.stream_reader import StreamPart, StreamTask
+from hardy.data.workers import PendingBatch
 from hardy.distributed.context import RunContext
 from hardy.distributed.placement import DataRank
-from hardy.errors import Failed, HardyError, StopTraining, UsageError
-from hardy.faults.classification import Action, Classifier, choose_action
-from hardy.faults.failures import ErrorKind
+from hardy.errors import HardyError, StopTraining, UsageError
+from hardy.faults.classification import Classifier
 from hardy.faults.skip_log import SkipLog
 from hardy.progress import Phase
-from hardy.rundir.events import DropEvent, Event, EventKind
+from hardy.rundir.events import DropEvent, EventKind
 from hardy.transfers import copy_for_upload
 
-
-@dataclass
-class _Lane:
-    number: int = 0
-    """Micro-batches consumed."""
-    state: Any = None
-    has_ended: bool = False
-    carried: dict[str, Any] | None = None
-    moved: dict[str, Any] | None = None
-    """What the last epoch has left in the dataset, and what this one has so far."""
+_NO_PART = StreamPart(0, [], [], None, True)
 
 
 def _start(workers: int, carried: Sequence[Any] = ()) -> dict[str, Any]:
-    lanes = [vars(_Lane(carried=own)) for own in carried or [None] * (workers or 1)]
+    lanes = [vars(Lane(carried=own)) for own in carried or [None] * (workers or 1)]
     return {"workers": workers, "turn": 0, "lanes": lanes, "has_base_seed": True}
 
 
@@ -71,12 +59,11 @@ class IterableSource:
         self.position: Any = _start(loader.num_workers)
         self.advance = layout.advance
         self._name, self._loader, self._pad, self._context = name, loader, pad, context
-        self._classify, self._skip_log = classify, skip_log
+        self._skip_log = skip_log
         self._own, self._data_rank = data_rank, DataRank() if layout.sharded else data_rank
-        self._reader = StreamReader(loader)
-        self._workers = Workers(self._reader, loader, context, self._in_first_epoch)
+        self._stream = StreamLoader(name, loader, context, classify, data_rank.rank * layout.sharded)
+        self._workers = self._stream.workers
         self._carries_state = loader.persistent_workers or not loader.num_workers
-        self._seeded_alike: tuple[str, ...] | None = None
         self.has_changed = False
         """Set on all ranks when a stream that was read again has given other samples."""
         self._next_pending: PendingBatch | None = None
@@ -89,38 +76,27 @@ class IterableSource:
         self.steps_per_epoch = steps
 
     def close(self) -> None:
-        self._workers.stop()
-        if isinstance(self._loader.dataset, WrappedLoader):  # That ends the loader's own workers.
-            self._reader.rewind()
+        self._stream.close()
 
     def first_micro_batch(self) -> Any:
         """Read the start of the stream. It is the same on all ranks unless their streams are sharded."""
         key = seeds.derive(self._context.settings.seed, "look")
-        task = StreamTask(0, key, 0, 1, DataRank(), False, (0, None), base_seed(key))
-        return [data for data, *_ in self._read_start(task, 0).kept]
+        return _first_data(
+            self._stream.look(StreamTask(0, key, 0, 1, DataRank(), False, (0, None), base_seed(key)), 0)
+        )
 
     @property
-    def is_from_release(self) -> bool:
+    def lacks_base_seed(self) -> bool:
+        """Whether the first release saved the position."""
         return bool(self.position) and "has_base_seed" not in self.position
 
-    def continues_otherwise_than_release(self, epoch: int) -> bool:
-        """Whether a position that release 1 saved leads to other samples now, or lacks what earlier epochs left."""
-        lane = max(0, self._workers.count - 1)
-        task = self._task(epoch, lane, _Lane(), 0, has_base_seed=True)._replace(
-            data_rank=DataRank(), pad=False
+    def depends_on_base_seed_or_earlier_epochs(self, epoch: int) -> bool:
+        lane = max(0, self._workers.count - 1)  # The first worker's seed is the same either way.
+        new, old = (
+            self._stream.look(self._stream.task(epoch, lane, Lane(), has), lane) for has in (True, False)
         )
-        new, old = (self._read_start(one, lane) for one in (task, task._replace(base_seed=None)))
-        is_same = fingerprint([kept[0] for kept in new.kept]) == fingerprint([kept[0] for kept in old.kept])
+        is_same = fingerprint(_first_data(new)) == fingerprint(_first_data(old))
         return not is_same or bool(epoch and self._carries_state and new.moved)
-
-    def _read_start(self, task: StreamTask, lane: int) -> StreamPart:
-        self._set_epoch(task.epoch)
-        try:
-            return self._load_with_retries(self._workers.submit(task, lane))
-        finally:
-            self.close()
-            if not self._workers.count:
-                self._reader.reset()
 
     def batches(self, epoch: int, cursor: int) -> Generator[Batch, None, None]:
         position = self.position if cursor else _start(self._loader.num_workers, self._carried_into(epoch))
@@ -128,9 +104,15 @@ class IterableSource:
         try:
             while True:
                 found, counts = self._next_on_all_ranks(parts)
-                if not any(counts) or (self._pad and len(set(counts)) > 1):
+                part, position = found or (_NO_PART, position)
+                if not any(counts):
+                    if any(
+                        lane.get("moved") for lane in position["lanes"]
+                    ):  # It may count an epoch at its end.
+                        self.position = position
                     return
-                part, position = found or (StreamPart(0, [], [], None, True), position)
+                if self._pad and len(set(counts)) > 1:
+                    return
                 samples = sum(counts) * (self._loader.batch_size or 1)
                 numbers = [number for *_, numbers in part.kept for number in numbers]
                 load = partial(self._load, part, epoch, position)
@@ -168,7 +150,7 @@ class IterableSource:
         if problem := next(filter(None, problems), None):
             raise StopTraining(HardyError.from_json(problem))
         self.has_changed = any(changes)
-        if found and not self.layout.sharded and any(theirs != moves[0] for theirs in moves):
+        if found and not self.layout.sharded and moves.count(moves[0]) < len(moves):
             self._carries_state = False  # Unseeded generators. All ranks must hold one and the same position.
             for lane in found[1]["lanes"]:
                 lane["moved"] = None
@@ -186,8 +168,8 @@ class IterableSource:
         workers, turn = position["workers"], position["turn"]
         if workers != self._workers.count:
             self._workers.resize(workers)
-        self._set_epoch(epoch)
-        lanes = [_Lane(**lane) for lane in position["lanes"]]
+        self._stream.set_epoch(epoch)
+        lanes = [Lane(**lane) for lane in position["lanes"]]
         queues: list[deque[PendingBatch]] = [deque() for _ in lanes]
         last_seen: list[Fingerprint | None] = [None for _ in lanes]
         has_base_seed = position.get("has_base_seed", False)
@@ -199,8 +181,14 @@ class IterableSource:
         def top_up(index: int) -> None:
             lane, queue = lanes[index], queues[index]
             while not lane.has_ended and len(queue) < max(1, self._workers.prefetch // len(lanes)):
-                task = self._task(epoch, index, lane, len(queue), has_base_seed)
-                queue.append(self._workers.submit(task._replace(last_seen=last_seen[index]), index))
+                task = self._stream.task(epoch, index, lane, has_base_seed)._replace(
+                    first=lane.number + len(queue) * self.advance,
+                    micro_batches=self.advance,
+                    data_rank=self._data_rank,
+                    pad=self._pad,
+                    last_seen=last_seen[index],
+                )
+                queue.append(self._workers.submit(task, index))
 
         for index in range(len(lanes)):
             top_up(index)
@@ -211,13 +199,11 @@ class IterableSource:
             pending = queues[index].popleft()
             # For a reader that has to start over, tell what this rank has seen since the task was sent.
             lane = lanes[index]
-            part = self._load_with_retries(
-                pending, known=(lane.number, lane.state), last_seen=last_seen[index]
-            )
+            part = self._stream.load(pending, known=(lane.number, lane.state), last_seen=last_seen[index])
             if pending.reply is not None and pending.reply.errors:
                 queues[index].clear()  # They were meant for a reader that has lost its place.
             moved = part.moved if self._carries_state else None
-            lanes[index] = _Lane(
+            lanes[index] = Lane(
                 lane.number + part.found, part.state, part.has_ended, lane.carried, moved or None
             )
             last_seen[index], self.has_changed = part.last_seen, self.has_changed or part.has_changed
@@ -226,92 +212,7 @@ class IterableSource:
                 in_turn = (n % len(lanes) for n in range(turn, turn + len(lanes)))
                 self._next_pending = next((queues[n][0] for n in in_turn if not lanes[n].has_ended), None)
                 yield part, position_now()
-        if self._name == "train" and any(
-            lane.moved for lane in lanes
-        ):  # It may count the epoch only at its end.
-            self.position = position_now()
-
-    def _set_epoch(self, epoch: int) -> None:
-        """Do it here too: Hugging Face keeps the epoch in shared memory, where workers that all move it would race."""
-        if self._workers.count:
-            self._reader.set_epoch(epoch)
-
-    def _key(self, epoch: int, shard: int, lane: int) -> int:
-        return seeds.derive(self._context.settings.seed, self._name, epoch, shard, lane)
-
-    def _task(self, epoch: int, index: int, lane: _Lane, steps_ahead: int, has_base_seed: bool) -> StreamTask:
-        task = StreamTask(
-            epoch,
-            self._key(epoch, self._own.rank * self.layout.sharded, index),
-            lane.number + steps_ahead * self.advance,
-            self.advance,
-            self._data_rank,
-            self._pad,
-            (lane.number, lane.state),
-            base_seed(self._key(epoch, 0, 0)) if has_base_seed else None,
-            lane.carried,
-        )
-        return task._replace(seeded_alike=self._find_seeded_alike(task) if has_base_seed else ())
-
-    def _in_first_epoch(self, task: StreamTask, lane: int) -> StreamTask:
-        if task.base_seed is None or not task.epoch:
-            return task
-        key = self._key(0, self._own.rank * self.layout.sharded, lane)
-        return task._replace(key=key, base_seed=base_seed(self._key(0, 0, 0)))
-
-    def _find_seeded_alike(self, task: StreamTask) -> tuple[str, ...]:
-        """Ask two workers how `worker_init_fn` has left the generators. Equal ones are to shuffle alike."""
-        if self._loader.worker_init_fn is None or self._workers.count < 2:
-            return ()
-        if self._seeded_alike is None:
-            shard = self._own.rank * self.layout.sharded
-            tasks = (
-                task._replace(key=self._key(task.epoch, shard, lane), micro_batches=0) for lane in (0, 1)
-            )
-            asked = [self._workers.submit(one, lane) for lane, one in enumerate(tasks)]
-            one, other = (self._answer(pending) for pending in asked)
-            self._seeded_alike = tuple(name for name in one if one[name] == other[name])
-        return self._seeded_alike
-
-    def _load_with_retries(self, pending: PendingBatch, **on_retry: Any) -> StreamPart:
-        return StreamPart(*self._answer(pending, **on_retry))
-
-    def _answer(self, pending: PendingBatch, **on_retry: Any) -> Any:
-        """Get a part. A stream that has raised cannot continue past the bad sample, so it is opened again."""
-        context, began, outage, tries = self._context, time.monotonic(), None, 0
-        while errors := (reply := self._workers.result(pending)).errors:
-            error, tries = errors[0], tries + 1
-            if isinstance(error.exception, HardyError):
-                raise error.exception
-            may_retry = (
-                error.exception is None or choose_action(error.exception, self._classify) is Action.RETRY
-            )
-            if may_retry and tries <= max(2, context.settings.faults.retries):
-                kind = (
-                    EventKind.SAMPLE_RETRIED
-                    if error.kind is ErrorKind.EXCEPTION
-                    else EventKind.WORKER_REPLACED
-                )
-                message = f"Opening the {self._name} stream again: {error.failure.summary}"
-                context.recorder.record(Event.about(error.failure, kind, message, loader=self._name))
-                pause_before_retry(context.activity, tries)
-            elif error.kind is ErrorKind.OUT_OF_HANDLES:
-                raise Failed(
-                    f"The {self._name} stream's workers are out of shared memory or file descriptors. Raise that "
-                    f"limit, or lower prefetch_factor.\n{error.failure.full_text}"
-                )
-            elif may_retry and error.may_be_outage:
-                outage = outage or Outage(context, error.failure, began)
-                outage.wait()
-            else:
-                raise Failed(
-                    f"The {self._name} stream keeps failing at its micro-batch {pending.task.first}, and a stream "
-                    f"cannot be read past an error. Have it yield None for a bad sample.\n{error.failure.full_text}"
-                )
-            if error.kind is ErrorKind.WORKER_INIT:
-                self.close()
-            pending = self._workers.submit(pending.task._replace(**on_retry), pending.lane)
-        return reply.data
+        yield _NO_PART, position_now()
 
     def _record_drops(self, part: StreamPart, epoch: int, position: Any) -> list[Drop]:
         pass_number = epoch if self._name == "train" else self._context.progress.step

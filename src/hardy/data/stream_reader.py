@@ -35,7 +35,7 @@ class StreamTask(NamedTuple):
     known: tuple[int, Any]
     """The number and the dataset's state at some earlier point, for a reader that has to start over."""
     base_seed: int | None = None
-    """The same for all workers and ranks. It is None in an epoch that release 1 began, which had no such seed."""
+    """The same for all workers and ranks. None in an epoch that the first release began, which had no such seed."""
     carried: dict[str, Any] | None = None
     """What the last epoch has left; see `CarriedState`."""
     last_seen: Fingerprint | None = None

@@ -4,24 +4,21 @@ A checkpoint holds a fingerprint of the next step's batch, so the check loads no
 epoch's end there is no next batch yet, and it holds that of the last one, with what is needed to load it again.
 """
 
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from hardy.data.adapters import WrappedLoader
-from hardy.data.batch import Batch, BatchSource, Loaded, Unit
+from hardy.data.batch import Batch, BatchSource, Loaded
 from hardy.data.dataset_state import generators_of, settings_of
 from hardy.data.fingerprint import Fingerprint, fingerprint
 from hardy.data.iterable import IterableSource
 from hardy.data.map_style import MapStyleSource
 from hardy.data.sample_reader import Task
-from hardy.data.stream_reader import keeps_own_state
 from hardy.distributed.context import RunContext
-from hardy.errors import StopTraining
-from hardy.loop.step_monitor import StepMonitor
+from hardy.loop.read_ahead import ReadAhead
 from hardy.progress import Phase
 from hardy.records import from_json, to_json
 from hardy.rundir.events import notice
@@ -49,15 +46,11 @@ class DataCheck:
         source: BatchSource,
         loader: DataLoader[Any],
         state: StateRegistry,
-        monitor: StepMonitor,
+        batches: ReadAhead,
     ) -> None:
         self._context, self._progress, self._peers = context, context.progress, context.peers
-        self._source, self._loader, self._state, self._monitor = source, loader, state, monitor
+        self._source, self._loader, self._state, self._batches = source, loader, state, batches
         self._first_settings = settings_of(loader)
-        self._batches: Generator[Batch, None, None] | None = None
-        self._ahead: list[Batch | StopTraining | None] = []
-        """What reading ahead has found: a batch, an error, or the epoch's end."""
-        self._may_read_ahead, self._has_epoch_ended = True, False
         self._latest: SeenBatch | None = None
         self._latest_task: Task | None = None
         self._is_resumed = False
@@ -67,28 +60,6 @@ class DataCheck:
         self._different: list[str] = []
 
     # Taking fingerprints
-
-    @contextmanager
-    def reading_epoch(self) -> Iterator[Iterator[Batch]]:
-        """The rest of the epoch, through this object, so that it can look at a batch before its step."""
-        self._open()
-        try:
-            yield iter(self._next_batch, None)
-        finally:
-            assert self._batches is not None
-            self._batches.close()
-            self._batches, self._ahead = None, []
-
-    def _open(self) -> None:
-        self._batches, self._ahead = self._source.batches(self._progress.epoch, self._progress.cursor), []
-
-    def _next_batch(self) -> Any:
-        assert self._batches is not None
-        found = self._ahead.pop() if self._ahead else next(self._batches, None)
-        if isinstance(found, StopTraining):
-            raise found
-        self._has_epoch_ended = found is None
-        return found
 
     def note_loaded(self, batch: Batch, loaded: Loaded) -> None:
         """Call it before the step can change the data. A rescue may need the fingerprint at any time."""
@@ -107,50 +78,19 @@ class DataCheck:
 
     def prepare_save(self) -> None:
         """Get every rank's fingerprint. All ranks call this together, when no hook will run before the next load."""
-        step = self._progress.step
-        if self._expected or (self._for_save and self._for_save[0].step == step):
+        if self._expected or (self._for_save and self._for_save[0].step == self._progress.step):
             return
-        is_in_epoch = self._batches is not None and not self._ahead
-        has_side_effects = is_in_epoch and self._may_read_ahead and self._read_ahead()
-        own = None if has_side_effects else self._own_for_save()
+        if found := self._batches.look():
+            self._latest = self._seen(*found)
         self._context.activity.enter(Phase.REDUCE)
-        every: list[Any] = self._peers.gather("fingerprints", [has_side_effects, to_json(own)])
-        self._for_save = [from_json(SeenBatch, theirs) for _, theirs in every if theirs]
-        if any(has_side_effects for has_side_effects, _ in every):
-            self._undo_read_ahead()
-        with self._state.lock:
-            self._state.keep_step()
-
-    def _read_ahead(self) -> bool:
-        """Load the next batch now. Returns whether that has changed the state, which must then be saved without."""
-        assert self._batches is not None
-        if self._monitor.has_died_at_this_step():
-            return False
-        self._state.begin_step()
-        with self._monitor.blaming_this_step():
-            try:
-                self._ahead = [batch := next(self._batches, None)]
-                self._has_epoch_ended = batch is None
-                if batch is not None and (data := batch.preview()) is not None:
-                    self._latest = self._seen(batch, data)
-            except StopTraining as stop:
-                self._ahead = [stop]
-        return self._state.has_step_changed_anything()
-
-    def _undo_read_ahead(self) -> None:
-        self._may_read_ahead, self._for_save, self._latest = False, [], None
-        # To go back, any other stream would be read from its start, and change the state once more.
-        if self._source.layout.unit is not Unit.STREAM_BATCHES or keeps_own_state(self._loader.dataset):
-            assert self._batches is not None
-            self._state.undo_step()
-            self._batches.close()
-            self._open()
+        every = self._peers.gather("fingerprints", to_json(self._own_for_save()))
+        self._for_save = [from_json(SeenBatch, theirs) for theirs in every if theirs]
 
     def _own_for_save(self) -> SeenBatch | None:
         latest = self._latest
         if latest is None or latest.step == self._progress.step:
             return latest
-        task = self._latest_task if self._has_epoch_ended else None
+        task = self._latest_task if self._batches.has_epoch_ended else None
         if task is None or latest.step != self._progress.step - 1 or not self._is_dataset_as_made():
             return None
         is_plain = all(type(index) is int for index in task.indices)
@@ -179,37 +119,36 @@ class DataCheck:
         self._latest, self._noted_step, self._for_save, self._different = None, None, [], []
 
     def check_before_training(self) -> None:
-        """Do the checks that need a read of their own."""
-        source, progress = self._source, self._progress
-        if not self._is_resumed:
-            return
-        if isinstance(source, IterableSource) and source.is_from_release:
-            is_other = self._peers.run_on_all(
-                "look", lambda: source.continues_otherwise_than_release(progress.epoch)
-            )
-            if any(self._peers.gather("release", is_other)):
-                progress.mark_inexact("an older hardy read this stream in another way")
-                self._warn(
-                    "This stream reads its worker's seed, counts its epochs or has randomness of its own, and the "
-                    "hardy that saved this run did not keep those as PyTorch does. Samples may be lost or repeated "
-                    f"in epoch {progress.epoch}."
-                )
-        if (
-            progress.epoch
-            and isinstance(dataset := self._loader.dataset, WrappedLoader)
-            and dataset.persistent
-        ):
+        """Do the checks that cannot wait for the first step's batch."""
+        if self._is_resumed and isinstance(self._source, IterableSource):
+            self._check_stream(self._source)
+        elif isinstance(self._source, MapStyleSource) and any(expected.task for expected in self._expected):
+            self._state.metrics.pool()  # Or `begin_step` would, which only some ranks call below.
+            for expected in self._expected if self._is_dataset_as_made() else ():
+                if expected.rank == self._peers.rank and expected.task:
+                    self._different = self._compare_again(self._source, expected)
+            self._conclude(self._progress.step)
+
+    def _check_stream(self, source: IterableSource) -> None:
+        progress, dataset = self._progress, self._loader.dataset
+        if progress.epoch and isinstance(dataset, WrappedLoader) and dataset.persistent:
             progress.mark_inexact("the loader's own persistent workers were started again")
             self._warn(
                 "The loader has persistent workers of its own, whose state no checkpoint holds. Set "
                 "persistent_workers=False, or return a plain DataLoader."
             )
-        self._state.metrics.pool()  # Or `begin_step` would, and only some ranks call that below.
-        if isinstance(source, MapStyleSource) and any(expected.task for expected in self._expected):
-            for expected in self._expected if self._is_dataset_as_made() else ():
-                if expected.rank == self._peers.rank and expected.task:
-                    self._different = self._compare_again(source, expected)
-            self._conclude(progress.step)
+        if not self._peers.broadcast("release", source.lacks_base_seed):
+            return
+        depends = self._peers.run_on_all(
+            "look", partial(source.depends_on_base_seed_or_earlier_epochs, progress.epoch)
+        )
+        if any(self._peers.gather("release", depends)):
+            progress.mark_inexact("an older hardy read this stream in another way")
+            self._warn(
+                "This stream reads its worker's seed, counts its epochs or has randomness of its own, and the "
+                "hardy that saved this run did not keep those as PyTorch does. Samples may be lost or repeated "
+                f"in epoch {progress.epoch}."
+            )
 
     def _compare_again(self, source: MapStyleSource, expected: SeenBatch) -> list[str]:
         self._state.begin_step()

@@ -9,7 +9,9 @@ from hardy.checkpoint.catalog import Catalog, locate
 from hardy.checkpoint.saver import Saver
 from hardy.checkpoint.schedule import SaveSchedule
 from hardy.cluster import node_name
+from hardy.data.batch import Unit
 from hardy.data.sources import BatchSources
+from hardy.data.stream_reader import keeps_own_state
 from hardy.distributed.context import RunContext
 from hardy.errors import Failed, StopTraining, UsageError
 from hardy.faults.restarts import most_attempts_without_progress, without_progress
@@ -20,6 +22,7 @@ from hardy.loop.data_check import DataCheck
 from hardy.loop.limits import is_complete
 from hardy.loop.owned_run import OwnedRun
 from hardy.loop.provenance import Provenance, report_changes
+from hardy.loop.read_ahead import ReadAhead
 from hardy.loop.rescue import Rescuer
 from hardy.loop.restore import Restorer
 from hardy.loop.result import Result
@@ -27,9 +30,9 @@ from hardy.loop.resume_plan import ResumePlan
 from hardy.loop.rollback import Rollback
 from hardy.loop.session import Session
 from hardy.loop.spec import MakeSpec, TrainerSpec
-from hardy.loop.spec_checks import unmatched_excludes
 from hardy.loop.step_monitor import StepMonitor
 from hardy.loop.training import TrainingLoop
+from hardy.loop.unused_settings import unused_settings
 from hardy.loop.validation import Validation
 from hardy.parallel.strategy import Strategy
 from hardy.periodic import PeriodicThread
@@ -69,7 +72,9 @@ def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
     assert source is not None
     hosts, provenance = context.peers.gather("hosts", node_name()), Provenance.of_this_job(context)
     monitor = StepMonitor(context, plan, run.in_flight, skip_log, hosts)
-    data = DataCheck(context, source, built.train_loader, built.state, monitor)
+    can_go_back = source.layout.unit is not Unit.STREAM_BATCHES or keeps_own_state(built.train_loader.dataset)
+    batches = ReadAhead(context, source, built.state, monitor, can_go_back=can_go_back)
+    data = DataCheck(context, source, built.train_loader, built.state, batches)
     about = {
         "config": session.config.flat,
         "layout": to_json(source.layout),
@@ -87,6 +92,7 @@ def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
         strategy,
         saver=saver,
         monitor=monitor,
+        batches=batches,
         data=data,
         restorer=restorer,
         skip_log=skip_log,
@@ -181,6 +187,7 @@ def _assemble_loop(
     *,
     saver: Saver,
     monitor: StepMonitor,
+    batches: ReadAhead,
     data: DataCheck,
     restorer: Restorer,
     skip_log: SkipLog,
@@ -236,6 +243,7 @@ def _assemble_loop(
     )
     return TrainingLoop(
         context,
+        batches,
         data,
         stepper,
         monitor,
@@ -269,7 +277,9 @@ def _start(spec: TrainerSpec, built: Built, run: OwnedRun, session: Session) -> 
             "Create it in configure_model(), or drop it with trainer.checkpoint.exclude."
         )
     state.refresh()
-    for warning in unmatched_excludes(context.settings.checkpoint.exclude, state.attributes.names()):
+    assert built.train_source is not None
+    layout, names = built.train_source.layout, state.attributes.names()
+    for warning in unused_settings(context.settings, layout, names, validates=bool(built.val_sources)):
         context.recorder.record(notice(warning))
     state.metrics.pool()
     context.peers.run_on_all("savable", state.capture)

@@ -24,7 +24,7 @@ _LIBRARY_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os
 
 @dataclass(frozen=True)
 class Provenance:
-    """It is stored in every manifest. A checkpoint of release 1 has an empty one."""
+    """It is stored in every manifest. A checkpoint of the first release has an empty one."""
 
     environment: dict[str, str] = field(default_factory=dict)
     sources: dict[str, tuple[str, str]] = field(default_factory=dict)

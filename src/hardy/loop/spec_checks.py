@@ -3,13 +3,11 @@
 import dis
 import inspect
 from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
 from itertools import pairwise
 from typing import Any
 
 from hardy.errors import UsageError
 from hardy.loop.spec import TrainerSpec
-from hardy.text import abbreviate
 
 _LIGHTNING_HOOKS = {
     "on_train_start": "on_fit_start",
@@ -30,22 +28,6 @@ def unsupported_hooks(trainer: type) -> list[str]:
         for name, ours in _LIGHTNING_HOOKS.items()
         if hasattr(trainer, name)
     ]
-
-
-def unmatched_excludes(exclude: Sequence[str], known: set[str]) -> list[str]:
-    """Warnings of names in `checkpoint.exclude` that leave nothing out."""
-    warnings = []
-    for name in exclude:
-        if not any(f"{other}.".startswith(f"{name}.") for other in known):
-            matches = [other for other in sorted(known) if fnmatchcase(other, name)]
-            outermost = [other for other in matches if other.rpartition(".")[0] not in matches]
-            advice = f"It takes no patterns. List the names: {abbreviate(outermost)}."
-            if not outermost:
-                advice = (
-                    f"The trainer has: {abbreviate(sorted(other for other in known if '.' not in other))}."
-                )
-            warnings.append(f"WARNING: '{name}' in trainer.checkpoint.exclude matches nothing. {advice}")
-    return warnings
 
 
 def check_signatures(spec: TrainerSpec) -> None:

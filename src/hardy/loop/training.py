@@ -9,6 +9,7 @@ from hardy.loop.checkpoints import Checkpoints
 from hardy.loop.data_check import DataCheck
 from hardy.loop.epoch_hooks import EpochHooks
 from hardy.loop.limits import is_complete
+from hardy.loop.read_ahead import ReadAhead
 from hardy.loop.rollback import Rollback
 from hardy.loop.step_monitor import StepMonitor
 from hardy.loop.validation import Validation
@@ -23,6 +24,7 @@ class TrainingLoop:
     """The loop. Every decision comes from the progress alone, so it can be entered at any saved point."""
 
     context: RunContext
+    batches: ReadAhead
     data: DataCheck
     stepper: Stepper
     monitor: StepMonitor
@@ -52,7 +54,7 @@ class TrainingLoop:
         progress, settings = self.context.progress, self.context.settings
         while progress.epoch_started or not is_complete(progress, settings):
             self.hooks.start_epoch()
-            with self.data.reading_epoch() as batches:
+            with self.batches.rest_of_epoch() as batches:
                 for batch in batches:
                     if is_complete(progress, settings):
                         return
