@@ -36,7 +36,11 @@ class UnsavedWarnings:
 
     def after_steps(self) -> None:
         """Compare with the first call. What was absent or None then counts as temporary, unless it is read back."""
-        now, read_back = self._own_values(), self._read_back_values() | self._optimizer_values()
+        buffers = {
+            id(buffer) for module in self._attributes.modules().values() for buffer in module.buffers()
+        }
+        ignored = saved_ids(self._attributes) | buffers | {id(self._dataset)}
+        now, read_back = self._own_values(ignored), self._read_back_values(ignored) | self._optimizer_values()
         first = self._own = now if self._own is None else self._own
         first.update(read_back | first)
         now |= read_back
@@ -85,13 +89,11 @@ class UnsavedWarnings:
             if isinstance(value, _SCALARS) and value == value and name != "training" and name[0] != "_"
         }
 
-    def _own_values(self) -> dict[str, object]:
+    def _own_values(self, ignored: set[int]) -> dict[str, object]:
         """A version of each public value of the trainer and its top modules, such as a LightningModule."""
         attributes = self._attributes
         modules = {path: m for path, m in attributes.modules().items() if not attributes.is_excluded(path)}
         restored = {path: _names_in(type(module), *_RESTORING_METHODS) for path, module in modules.items()}
-        buffers = {id(buffer) for module in attributes.modules().values() for buffer in module.buffers()}
-        ignored = saved_ids(attributes) | buffers | {id(self._dataset)}
         versions = {
             found.label: _version_of(found.value, ignored)
             for found in find_unsaved(attributes, modules.items())
@@ -99,19 +101,19 @@ class UnsavedWarnings:
         }
         return {label: version for label, version in versions.items() if version is not None}
 
-    def _read_back_values(self) -> dict[str, object]:
+    def _read_back_values(self, ignored: set[int]) -> dict[str, object]:
         """A version of each value, in any module, that the code reads before it sets it, such as a hidden state."""
         attributes = self._attributes
-        modules = {path: m for path, m in attributes.submodules() if not attributes.is_excluded(path)}
-        kinds: dict[str, Any] = {"": self._trainer} | {path: type(module) for path, module in modules.items()}
-        ignored = saved_ids(attributes) | {id(self._dataset)}
-        versions = {
-            found.label: _version_of(found.value, ignored)
-            for found in find_unsaved(attributes, modules.items())
-            if found.name in read_before_set(kinds[found.path]) and "cache" not in found.name
+        owners = {path: m for path, m in attributes.submodules() if not attributes.is_excluded(path)}
+        kinds: dict[str, Any] = {"": self._trainer} | {path: type(module) for path, module in owners.items()}
+        names = {path: read_before_set(kind) for path, kind in kinds.items()}
+        return {
+            found.label: version
+            for found in find_unsaved(attributes, [pair for pair in owners.items() if names[pair[0]]])
+            if found.name in names[found.path] and "cache" not in found.name
             if found.name not in _names_in(kinds[found.path], *_RESTORING_METHODS)
+            if (version := _version_of(found.value, ignored)) is not None
         }
-        return {label: version for label, version in versions.items() if version is not None}
 
     def _optimizer_values(self) -> dict[str, object]:
         """A version of what optimizers of other libraries keep beside the state that torch's `state_dict` gives."""

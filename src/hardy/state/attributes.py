@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import reduce
+from functools import cache, reduce
 from operator import getitem
 from typing import Any
 
@@ -35,8 +35,22 @@ def _changeable(values: dict[Any, Any], above: list[Any]) -> Iterator[tuple[int,
 
 
 def is_generator(value: object) -> bool:
-    is_of_arrays = isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState)
-    return is_of_arrays or type(value) is random.Random
+    kind: Any = type(value)
+    return _is_generator_class(kind)
+
+
+# These are asked of every attribute, many times for each save.
+@cache
+def _is_generator_class(kind: type) -> bool:
+    return kind is random.Random or issubclass(
+        kind, torch.Generator | np.random.Generator | np.random.RandomState
+    )
+
+
+@cache
+def _is_stateful_class(kind: type) -> bool:
+    has_methods = all(callable(getattr(kind, method, None)) for method in ("state_dict", "load_state_dict"))
+    return _is_generator_class(kind) or (has_methods and not issubclass(kind, Dataset | DataLoader | type))
 
 
 class GeneratorState:
@@ -93,15 +107,10 @@ class Attributes:
         """Everything with `state_dict` and `load_state_dict`, also directly inside a list or a dict."""
         found, seen = {}, {id(item) for item in self.managed}
         for name, value in self._candidates():
-            if id(value) in seen or isinstance(value, Dataset | DataLoader | type):
-                continue
-            if is_generator(value):
-                found[name] = GeneratorState(value)
-            elif all(
-                callable(getattr(type(value), method, None)) for method in ("state_dict", "load_state_dict")
-            ):
-                found[name] = compat.uncompiled(value)
-            seen.add(id(value))
+            kind: Any = type(value)
+            if _is_stateful_class(kind) and id(value) not in seen:
+                found[name] = GeneratorState(value) if _is_generator_class(kind) else compat.uncompiled(value)
+                seen.add(id(value))
         return found
 
     def _candidates(self) -> Iterator[tuple[str, Any]]:
