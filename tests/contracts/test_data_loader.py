@@ -166,6 +166,21 @@ def test_a_sampler_that_deals_one_random_order_to_the_ranks_loses_no_sample(jobs
     assert_exact(outcome, jobs(trainer, config()).run(2))
 
 
+class NoLength:
+    def __len__(self):
+        raise ValueError("The length is undefined, as that of PyG's DynamicBatchSampler.")
+
+    def __iter__(self):
+        return iter([[0, 1, 2], [3]])
+
+
+def test_a_sampler_whose_len_raises_has_no_length(jobs):
+    assert (
+        epochs(jobs(on(lambda _: DataLoader(ALL, batch_sampler=NoLength())), config()).run())
+        == [[0, 1, 2, 3]] * 3
+    )
+
+
 def test_a_distributed_sampler_for_other_ranks_is_warned_of(jobs):
     trainer = on(lambda _: DataLoader(ALL, 4, sampler=DistributedSampler(ALL, num_replicas=4, rank=0)))
     assert "made for 4 ranks, not 1" in jobs(trainer, config(max_epochs=1)).run().log

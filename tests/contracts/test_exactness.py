@@ -168,6 +168,20 @@ def test_a_dataset_that_hooks_adjust_as_the_manual_says_raises_no_false_alarm(jo
     assert_exact(jobs(Adjusting, config()).run(1, faults), jobs(Adjusting, config()).run())
 
 
+def test_a_hook_s_change_to_the_data_that_a_restart_loses_is_reported(jobs):
+    class Mining(Noting):
+        def train_dataloader(self):
+            self.data = torch.utils.data.Subset(torch.arange(100), range(8))
+            return DataLoader(self.data, 4)
+
+        def on_epoch_start(self):
+            if self.epoch == 0:
+                self.data.indices = list(range(8, 16))
+
+    outcome = jobs(Mining, config()).run(1, [preempt(3)])
+    assert (outcome.result["inexact_from"], outcome.log.count("A hook had changed dataset.indices")) == (4, 1)
+
+
 def other_torch():
     torch.__version__ = type(torch.__version__)("2.99.0")
 

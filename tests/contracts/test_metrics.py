@@ -102,6 +102,30 @@ def test_counts_carry_over_to_another_world_size(measuring, before, after):
     assert set(job.metric("total").values()) | set(job.metric("seen").values()) == {19}
 
 
+class Wrapping(Plain):
+    def configure_model(self):
+        import torchmetrics
+
+        self.running = torchmetrics.aggregation.RunningMean(window=3)
+        self.extremes = torchmetrics.MinMaxMetric(torchmetrics.MeanMetric())
+        return super().configure_model()
+
+    def training_step(self, x):
+        self.running.update(self.step), self.extremes.update(-self.step)
+        return super().training_step(x)
+
+    def on_epoch_end(self):
+        self.log("running", self.running.compute()), self.log("max", self.extremes.compute()["max"])
+
+
+@with_torchmetrics
+def test_a_wrapper_keeps_what_it_holds_beside_its_states(jobs, preload):
+    preload("torchmetrics")
+    job = jobs(Wrapping, config())
+    job.run(1, [raises(ValueError("once"), 0, step=3), preempt(6)])
+    assert (job.metric("running"), job.metric("max")) == ({5: 3, 10: 8, 15: 13}, {5: -2, 10: -2, 15: -2})
+
+
 def test_one_value_for_each_sample_is_averaged_and_any_other_shape_is_said(jobs):
     class Returning(Plain):
         def val_dataloader(self):

@@ -166,6 +166,27 @@ def test_weights_that_a_validation_swaps_in_are_never_saved_as_the_live_ones(
     assert job.events("start")[1]["step"] == resumed_at
 
 
+def test_weights_that_a_failed_validation_step_has_left_swapped_are_reported(jobs):
+    class Careless(Swapping):
+        def validation_step(self, x):
+            self.swap()
+            loss = Validated.validation_step(self, x)
+            self.swap()
+            return loss
+
+        def on_validation_end(self, metrics):
+            pass
+
+    outcome = jobs(Careless, config()).run(1, [raises(ValueError("once"), 0, "validation")])
+    assert (outcome.result["inexact_from"], outcome.log.count("swap them back in a 'finally'")) == (5, 1)
+
+
+def test_buffers_that_a_validation_changes_follow_rank_0(jobs):
+    trainer = type("Own", (Validated,), {"configure_model": lambda _: Observing()})
+    job = jobs(trainer, config(max_epochs=1))
+    assert job.run(2).result["inexact_from"] is None and not job.events("replicas_differ")
+
+
 def test_reentrant_checkpointing_trains_with_find_unused_parameters(jobs):
     class Checkpointed(Plain):
         def training_step(self, x):
@@ -268,6 +289,49 @@ def test_a_scheduler_of_another_library_gets_what_its_step_asks_for():
 def test_a_scheduler_that_cannot_be_stepped_is_refused_by_name(kind, interval, words):
     with pytest.raises(UsageError, match=f"{kind.__name__}.*{words}"):
         calls(kind, True, interval=interval)
+
+
+class AroundPlateau:
+    """As timm's, it saves only part of the scheduler inside it."""
+
+    def __init__(self, optimizer):
+        self.inner = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1, threshold=0.99)
+
+    def step(self, metric):
+        self.inner.step(abs(metric))
+
+    def state_dict(self):
+        return {"best": self.inner.best}
+
+    def load_state_dict(self, state):
+        self.inner.best = state["best"]
+
+
+def scheduled(make, **entry):
+    def configure_optimizers(trainer):
+        optimizer = Plain.configure_optimizers(trainer)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": make(optimizer), **entry}}
+
+    return type("Own", (Validated,), {"configure_optimizers": configure_optimizers})
+
+
+def test_a_torch_scheduler_inside_another_is_saved_whole(jobs):
+    job = jobs(scheduled(AroundPlateau, monitor="val/loss"), config(max_epochs=4))
+    job.run(1, [preempt(12)])
+    assert job.metric("lr")[20] == pytest.approx(0.005)
+
+
+def test_a_scheduler_that_is_made_with_other_numbers_on_resume_follows_the_new_ones(jobs):
+    def decaying(gamma):
+        return scheduled(
+            lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma), interval="step"
+        )
+
+    job = jobs(decaying(0.9), config())
+    job.attempt(1, [preempt(4)])
+    job.trainer = decaying(0.5)
+    assert "configured differently now" in job.run().log
+    assert job.metric("lr")[7] == pytest.approx(0.05 * 0.5**6)
 
 
 class Wrapper(torch.optim.Optimizer):

@@ -195,3 +195,44 @@ def test_the_example_learns_and_ends_in_the_same_bits_after_a_kill(warm_jobs):
     assert killed.attempts == 2
     assert killed.state == warm_jobs(the_example, {}).run(2).state
     assert killed.result["metrics"]["val_acc"] > 0.9
+
+
+def stacking(cfg):
+    import lightning
+    from torch.utils.data import DataLoader
+
+    from hardy.integrations.lightning import LightningTrainer
+
+    class Stacking(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self._outputs = torch.nn.Linear(1, 1), []
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+        def training_step(self, batch, _):
+            return self.net(batch).mean()
+
+        def validation_step(self, batch, _):
+            self._outputs.append(batch.sum())
+
+        def on_validation_epoch_end(self):
+            self.log("total", self.trainer.strategy.reduce(torch.stack(self._outputs).sum(), reduce_op="sum"))
+
+    class Gathering(Stacking):
+        def on_validation_epoch_end(self):
+            self.log("total", self.all_gather(torch.stack(self._outputs)).sum())
+
+    x, module = torch.arange(11.0)[:, None], Gathering if cfg["gathers"] else Stacking
+    loaders = {
+        "train_dataloaders": DataLoader(x, 8),
+        "val_dataloaders": DataLoader(x, 4 if cfg["gathers"] else 16),
+    }
+    return LightningTrainer(cfg, module, **loaders)
+
+
+@pytest.mark.parametrize("gathers", [False, True], ids=["one batch", "three batches, gathered"])
+def test_a_module_that_stacks_its_validation_outputs_gets_each_sample_once_on_two_ranks(warm_jobs, gathers):
+    outcome = warm_jobs(stacking, {"trainer": {"max_epochs": 1}}, gathers=gathers).run(2, most_attempts=1)
+    assert outcome.result["metrics"]["total"] == 55

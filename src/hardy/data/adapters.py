@@ -91,7 +91,9 @@ class WrappedLoader(IterableDataset[Any]):
                     "A generator can be read only once. Pass the function that makes it instead."
                 )
         parts = [getattr(self.loader, name, None) for name in ("sampler", "batch_sampler", "dataset")]
-        for part in [self.loader] if hasattr(self.loader, "set_epoch") else parts:
+        # One with a state counts the epochs in its own way, as litdata's does from 1.
+        is_in_charge = hasattr(self.loader, "set_epoch") or hasattr(self.loader, "state_dict")
+        for part in [self.loader] if is_in_charge else parts:
             order.set_epoch(part, epoch)
 
     def end_workers(self) -> None:

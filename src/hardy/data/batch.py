@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from hardy.faults.failures import Failure
@@ -57,6 +58,14 @@ class Unit(StrEnum):
     SAMPLES = "samples"
     BATCHES = "batches"
     STREAM_BATCHES = "stream batches"
+
+
+class ValidationNeeds(Enum):
+    """What the code that ends a validation assumes of the ranks' batches. Meeting that may take splitting some."""
+
+    NOTHING = auto()
+    A_BATCH_EACH = auto()
+    EQUAL_COUNTS = auto()
 
 
 @dataclass(frozen=True)

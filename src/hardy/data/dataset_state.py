@@ -1,6 +1,7 @@
 """What a dataset keeps in its attributes, at any depth: its settings, counters and random generators."""
 
-from collections import deque
+import re
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -18,6 +19,7 @@ from hardy.state.attributes import GeneratorState, is_generator
 from hardy.tensors import is_equal
 
 _MOST_OBJECTS, _MOST_ITEMS = 1000, 32
+_ITEM = re.compile(r"(\[\d+\])+$")
 _SCALARS = (bool, int, float, str)
 
 
@@ -31,9 +33,9 @@ class _Attribute(NamedTuple):
         return vars(self.owner).get(self.name, getattr(type(self.owner), self.name, None))
 
 
-def _reachable(root: Any) -> Iterator[tuple[str, Any]]:
+def _reachable(root: Any, root_name: str = "dataset") -> Iterator[tuple[str, Any]]:
     """All that it refers to, nearest first, and with its path. A trainer and a model are not looked into."""
-    queue, seen = deque([("dataset", root)]), set[int]()
+    queue, seen = deque([(root_name, root)]), set[int]()
     while queue and len(seen) < _MOST_OBJECTS:
         path, value = queue.popleft()
         if id(value) not in seen:
@@ -92,19 +94,24 @@ def _attributes(dataset: Any) -> Iterator[_Attribute]:
                 yield _Attribute(f"{path}.{name}", owner, name)
 
 
-def settings_of(loader: DataLoader[Any]) -> dict[str, Any] | None:
-    """Something that changes when a hook adjusts the data. None if the data can ask the trainer or a model."""
-    found: dict[str, Any] = {}
-    for path, value in _reachable([loader.dataset, loader.collate_fn]):
-        if _is_model(value) or _is_trainers(value):
-            return None
+def settings_of(part: Any, name: str) -> dict[str, list[str]]:
+    """For each attribute, something that changes when it does. It means nothing to another process."""
+    found = defaultdict(list)
+    for path, value in _reachable(part, name):
+        attribute = _ITEM.sub("", path)
         if isinstance(value, _SCALARS):
-            found[path] = repr(value)
+            found[attribute].append(repr(value))
         elif isinstance(value, torch.Tensor) and not value.is_inference():
-            found[path] = id(value), compat.version_of(value)
+            found[attribute].append(repr((id(value), compat.version_of(value))))
         elif isinstance(value, np.ndarray):
-            found[path] = id(value), value.flat[:_MOST_ITEMS].tobytes()
-    return found
+            found[attribute].append(repr((id(value), value.flat[:_MOST_ITEMS].tobytes())))
+        else:
+            found[attribute].append(repr((type(value), len(value) if type(value) is list else None)))
+    return dict(found)
+
+
+def refers_to_trainer(part: Any) -> bool:
+    return any(_is_model(value) or _is_trainers(value) for _, value in _reachable(part))
 
 
 def loaders_with_persistent_workers(dataset: Any) -> list[DataLoader[Any]]:

@@ -68,7 +68,12 @@ def length(sampler: Any) -> int | None:
         return length(sampler.dataset)
     try:
         return len(sampler)
-    except (TypeError, NotImplementedError):
+    except (
+        TypeError,
+        NotImplementedError,
+        ValueError,
+        AttributeError,
+    ):  # A plain loop would never have asked.
         return None
 
 

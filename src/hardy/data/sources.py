@@ -13,7 +13,7 @@ from xxhash import xxh3_64_hexdigest
 
 from hardy.data import order
 from hardy.data.adapters import BatchFunction, as_data_loader, holds_loaders
-from hardy.data.batch import BatchSource, Layout, Unit
+from hardy.data.batch import BatchSource, Layout, Unit, ValidationNeeds
 from hardy.data.iterable import IterableSource
 from hardy.data.map_style import MapStyleSource
 from hardy.data.sample_retries import SampleLoader
@@ -70,11 +70,8 @@ class BatchSources:
             )
         return self._open("train", loader, layout, pad)
 
-    def open_validation(self, make: Callable[[], Any], *, for_every_rank: bool) -> dict[str, BatchSource]:
-        """Open what `val_dataloader` returns. Batches are not split, so the metrics are those of one process.
-
-        With `for_every_rank` they are, if there are fewer of them than ranks.
-        """
+    def open_validation(self, make: Callable[[], Any], *, needs: ValidationNeeds) -> dict[str, BatchSource]:
+        """Open what `val_dataloader` returns. Where batches stay whole, the metrics are those of one process."""
         pad = self._settings.faults.replace_dropped is True  # In eval mode SyncBatchNorm has no collective.
         most, sources = self._settings.validation.max_batches, {}
         for name, given in _by_name(make()).items():
@@ -84,16 +81,27 @@ class BatchSources:
                     "A function that gives batches has no end. Set trainer.validation.max_batches."
                 )
             layout = self._layout(name, loader, None)
-            if layout.unit is Unit.SAMPLES:
-                is_few = (
-                    (order.length(loader.batch_sampler) or math.inf) < layout.world_size <= (most or math.inf)
-                )
-                if for_every_rank and is_few and not (layout.sharded or loader.drop_last):
-                    layout = replace(layout, per_step=layout.world_size * (layout.batch_size or 1))
-                else:
-                    layout = replace(layout, unit=Unit.BATCHES)
+            if layout.unit is Unit.SAMPLES and self._must_split(loader, layout, needs):
+                layout = replace(layout, per_step=layout.world_size * (layout.batch_size or 1))
+            elif layout.unit is Unit.SAMPLES:
+                layout = replace(layout, unit=Unit.BATCHES)
             sources[name] = self._open(name, loader, layout, pad)
         return sources
+
+    def _must_split(self, loader: DataLoader[Any], layout: Layout, needs: ValidationNeeds) -> bool:
+        batches, ranks = order.length(loader.batch_sampler) or 0, layout.world_size
+        most = self._settings.validation.max_batches or math.inf
+        if (
+            layout.sharded
+            or loader.drop_last
+            or most < max(batches, ranks)
+            or self._settings.faults.replace_dropped is True
+        ):
+            return False
+        return {
+            ValidationNeeds.A_BATCH_EACH: batches < ranks,
+            ValidationNeeds.EQUAL_COUNTS: batches % ranks > 0,
+        }.get(needs, False)
 
     def _open(self, name: str, loader: DataLoader[Any], layout: Layout, pad: bool) -> BatchSource:
         if layout.unit is Unit.STREAM_BATCHES:

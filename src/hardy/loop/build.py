@@ -16,6 +16,7 @@ from hardy.distributed.context import RunContext
 from hardy.distributed.placement import DataRank
 from hardy.errors import UsageError
 from hardy.faults.skip_log import SkipLog
+from hardy.loop.adjustments import Adjustments
 from hardy.loop.epoch_hooks import EpochHooks
 from hardy.loop.evaluation import Evaluator
 from hardy.loop.modes import describe_trained_in_eval, train_pretrained_parts
@@ -49,6 +50,7 @@ class Built:
     updates: list[Update]
     schedulers: Schedulers
     unsaved: UnsavedWarnings
+    adjustments: Adjustments
     hooks: EpochHooks
 
 
@@ -88,7 +90,7 @@ def build(
         )
         _show_length(spec.view, source.steps_per_epoch, settings)
     make_val_loaders = partial(call, spec.val_dataloader, "val_dataloader")
-    val_sources = sources.open_validation(make_val_loaders, for_every_rank=spec.needs_validation_batch)
+    val_sources = sources.open_validation(make_val_loaders, needs=spec.validation_needs)
     optimization = Optimization()
     if source is not None:
         given = call(spec.configure_optimizers, "configure_optimizers")
@@ -118,18 +120,29 @@ def build(
     unsaved = UnsavedWarnings(
         spec.trainer_class, attributes, getattr(loader, "dataset", None), context.recorder
     )
+    adjustments = Adjustments(loader)
     hooks = EpochHooks(
         context,
         spec.callbacks,
         state=state,
         log=spec.view.log,
         unsaved=unsaved,
+        adjustments=adjustments,
         schedulers=schedulers,
         schedules_first=spec.is_lightning and not schedulers.monitors,
         check_modes=partial(describe_trained_in_eval, attributes, optimization.optimizers),
     )
     return Built(
-        precision, state, loader, source, val_sources, optimization.updates, schedulers, unsaved, hooks
+        precision,
+        state,
+        loader,
+        source,
+        val_sources,
+        optimization.updates,
+        schedulers,
+        unsaved,
+        adjustments,
+        hooks,
     )
 
 

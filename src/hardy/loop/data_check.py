@@ -4,6 +4,7 @@ A checkpoint holds a fingerprint of the next step's batch, so the check loads no
 epoch's end there is no next batch yet, and it holds that of the last one, with what is needed to load it again.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,12 +13,13 @@ from torch.utils.data import DataLoader
 
 from hardy.data.adapters import WrappedLoader
 from hardy.data.batch import Batch, BatchSource, Loaded
-from hardy.data.dataset_state import generators_of, settings_of
+from hardy.data.dataset_state import generators_of
 from hardy.data.fingerprint import Fingerprint, fingerprint
 from hardy.data.iterable import IterableSource
 from hardy.data.map_style import MapStyleSource
 from hardy.data.sample_reader import Task
 from hardy.distributed.context import RunContext
+from hardy.loop.adjustments import Adjustments
 from hardy.loop.read_ahead import ReadAhead
 from hardy.progress import Phase
 from hardy.records import from_json, to_json
@@ -47,10 +49,12 @@ class DataCheck:
         loader: DataLoader[Any],
         state: StateRegistry,
         batches: ReadAhead,
+        adjustments: Adjustments,
     ) -> None:
         self._context, self._progress, self._peers = context, context.progress, context.peers
         self._source, self._loader, self._state, self._batches = source, loader, state, batches
-        self._first_settings = settings_of(loader)
+        self._adjustments = adjustments
+        self._adjusted: list[str] = []
         self._latest: SeenBatch | None = None
         self._latest_task: Task | None = None
         self._is_resumed = False
@@ -100,21 +104,22 @@ class DataCheck:
     def _is_dataset_as_made(self) -> bool:
         """Whether no hook and no `set_epoch` can have changed it, so that an earlier batch can be made again."""
         has_no_epochs = isinstance(self._source, MapStyleSource) and self._source.is_same_in_all_epochs
-        first = self._first_settings
-        return has_no_epochs and first is not None and settings_of(self._loader) == first
+        return has_no_epochs and self._adjustments.can_repeat_earlier_batch()
 
-    def describe(self) -> list[Any]:
-        """The fingerprints for a manifest. A rescue has only those of its own rank."""
+    def describe(self) -> dict[str, Any]:
+        """What a manifest holds for the check. A rescue has only the fingerprint of its own rank."""
         step = self._progress.step
         is_current = self._for_save and self._for_save[0].step == step - bool(self._for_save[0].task)
         found = self._expected or (self._for_save if is_current else filter(None, [self._own_for_save()]))
-        return [to_json(seen) for seen in found]
+        adjusted = self._adjusted or self._adjustments.in_force()
+        return {"fingerprints": [to_json(seen) for seen in found], "adjusted": adjusted}
 
     # Comparing them
 
-    def expect(self, saved: list[Any]) -> None:
-        """Take the fingerprints of a checkpoint that has been loaded."""
-        self._expected = [from_json(SeenBatch, seen) for seen in saved]
+    def expect(self, saved: Mapping[str, Any]) -> None:
+        """Take what `describe` gave, from a checkpoint that has been loaded."""
+        self._expected = [from_json(SeenBatch, seen) for seen in saved.get("fingerprints", ())]
+        self._adjusted = saved.get("adjusted", [])
         self._is_resumed = True
         self._latest, self._noted_step, self._for_save, self._different = None, None, [], []
 
@@ -159,11 +164,26 @@ class DataCheck:
 
     def check_step(self, step: int) -> None:
         """Call it on all ranks after that step."""
+        if self._adjusted:
+            self._check_adjustments(step)
         if self._expected:
             self._conclude(step)
         if isinstance(self._source, IterableSource) and self._source.has_changed:
             self._source.has_changed = False
             self._report(["the stream"], step)
+
+    def _check_adjustments(self, step: int) -> None:
+        self._context.activity.enter(Phase.REDUCE)
+        saved, self._adjusted = self._adjusted, []
+        # The rank that saved is not known, and another's shard may never have been changed.
+        by_rank = self._peers.gather("adjustments", self._adjustments.lost(saved))
+        if lost := [name for name in saved if all(name in theirs for theirs in by_rank)]:
+            with self._state.lock:
+                self._progress.mark_inexact("a hook's change to the data was lost", step)
+            self._expected = []  # That explains any other batch.
+            self._warn(
+                f"A hook had changed {abbreviate(lost, 3)}, which the restart has undone. Set it in on_fit_start too."
+            )
 
     def _conclude(self, step: int) -> None:
         self._context.activity.enter(Phase.REDUCE)

@@ -10,6 +10,7 @@ from hardy import seeds
 from hardy.callbacks import Callbacks, Hook
 from hardy.distributed.context import RunContext
 from hardy.errors import StopTraining, UsageError
+from hardy.loop.adjustments import Adjustments
 from hardy.loop.modes import eval_mode_for_hook
 from hardy.loop.unsaved_warnings import UnsavedWarnings
 from hardy.progress import Phase
@@ -29,6 +30,7 @@ class EpochHooks:
         state: StateRegistry,
         log: LoggedValues,
         unsaved: UnsavedWarnings,
+        adjustments: Adjustments,
         schedulers: Schedulers,
         schedules_first: bool,
         check_modes: Callable[[], str | None],
@@ -40,6 +42,7 @@ class EpochHooks:
         self._context, self._progress, self._callbacks = context, context.progress, callbacks
         self._state, self._log, self._unsaved = state, log, unsaved
         self._schedulers, self._schedules_first = schedulers, schedules_first
+        self._adjustments = adjustments
         self._check_modes, self._warned = check_modes, set[str]()
         self.has_end_hook = callbacks.has(Hook.FIT_END)
 
@@ -54,7 +57,9 @@ class EpochHooks:
             even_out_lists(self._state.attributes.submodules(), context.peers)
         seeds.seed_all(seeds.derive(context.settings.seed, hook.value, self._progress.step), context.device)
         self._unsaved.before_hook()
-        if any(isinstance(returned, Mapping) for returned in self._callbacks.call(hook, *args)):
+        with self._adjustments.watching() if hook not in (Hook.FIT_START, Hook.FIT_END) else nullcontext():
+            returned = self._callbacks.call(hook, *args)
+        if any(isinstance(value, Mapping) for value in returned):
             self._warn_once(f"WARNING: what {hook} returns is ignored. Record values with self.log.")
         if hook not in (Hook.FIT_START, Hook.FIT_END):
             self._unsaved.after_hook(hook)

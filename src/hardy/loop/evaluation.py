@@ -50,6 +50,7 @@ class Evaluation:
     lost: int = 0
     """Samples left out."""
     new_bad_samples: set[str] = field(default_factory=set)
+    had_errors: bool = False
 
 
 class Evaluator:
@@ -93,7 +94,7 @@ class Evaluator:
         with closing(source.batches(0, 0)) as batches:
             for turn, batch in enumerate(islice(batches, most and -(-most // ranks))):
                 is_wanted = most is None or turn * ranks + self._data_rank.rank < most
-                report = self._run_batch(name, batch, turn, is_wanted, terms)
+                report = self._run_batch(name, batch, turn, is_wanted, terms, result)
                 if report.stop and may_stop():
                     raise StopTraining(report.stop)
                 seen += batch.samples
@@ -127,13 +128,16 @@ class Evaluator:
         self._context.recorder.record(Event(EventKind.SKIPS_REVERTED, message, rank=0), quiet=True)
         raise StopTraining(error)
 
-    def _run_batch(self, name: str, batch: Batch, turn: int, is_wanted: bool, terms: Terms) -> StepReport:
+    def _run_batch(
+        self, name: str, batch: Batch, turn: int, is_wanted: bool, terms: Terms, result: Evaluation
+    ) -> StepReport:
         """Run one batch with retries. Only the ranks that failed retry, so that nothing is counted twice."""
         own = StepReport()
         for tries in count(1):
             if is_wanted and (tries == 1 or own.error):
                 own = self._attempt(name, batch, turn, terms)
             report = self._vote(own)
+            result.had_errors |= report.error is not None
             if report.error and (stop_with := report.error.stop_with or report.stop):
                 raise StopTraining(stop_with)
             if (

@@ -74,15 +74,15 @@ def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
     monitor = StepMonitor(context, plan, run.in_flight, skip_log, hosts)
     can_go_back = source.layout.unit is not Unit.STREAM_BATCHES or keeps_own_state(built.train_loader.dataset)
     batches = ReadAhead(context, source, built.state, monitor, can_go_back=can_go_back)
-    data = DataCheck(context, source, built.train_loader, built.state, batches)
+    data = DataCheck(context, source, built.train_loader, built.state, batches, built.adjustments)
     about = {
         "config": session.config.flat,
         "layout": to_json(source.layout),
         "provenance": to_json(provenance),
     }
-    saver = _open_saver(spec, built, run, session, lambda: about | {"fingerprints": data.describe()})
+    saver = _open_saver(spec, built, run, session, lambda: about | {"data": data.describe()})
     if restorer.manifest is not None and not plan.is_new_run:
-        data.expect(restorer.fingerprints)
+        data.expect(restorer.about_data)
         report_changes(restorer.manifest, provenance, source.layout, context)
     loop = _assemble_loop(
         spec,
@@ -237,6 +237,7 @@ def _assemble_loop(
         context,
         evaluator,
         state=state,
+        strategy=strategy,
         hooks=built.hooks,
         schedulers=built.schedulers,
         checkpoints=checkpoints,

@@ -12,7 +12,7 @@ from hardy.checkpoint.manifest import Manifest
 from hardy.checkpoint.reader import Checkpoint
 from hardy.checkpoint.storage_errors import explain_storage_error, retry_io
 from hardy.checkpoint.weights import load_matching, read_weights
-from hardy.config.changes import ONLY_AT_THE_START, RUN_LENGTHS, STARTING_POINTS, check_changes
+from hardy.config.changes import ONLY_AT_THE_START, STARTING_POINTS, check_changes
 from hardy.data.batch import BatchSource, Layout
 from hardy.distributed.context import RunContext
 from hardy.errors import DamagedCheckpoint, StopTraining, UsageError
@@ -36,8 +36,8 @@ class Restorer:
         self._shards = self._peers.gather("shards", own) if own else []
         self.manifest: Manifest | None = None
         """Of the checkpoint that was loaded last."""
-        self.fingerprints: list[Any] = []
-        """Those of its data that the run should meet again."""
+        self.about_data: dict[str, Any] = {}
+        """What it says of the data, if the run should meet the same again."""
 
     def from_weights(self, location: str) -> None:
         def load() -> str:
@@ -113,7 +113,7 @@ class Restorer:
             )
 
     def _apply(self, manifest: Manifest, loaded: LoadedState, is_own: bool) -> None:
-        self.manifest, self.fingerprints = manifest, []
+        self.manifest, self.about_data = manifest, {}
         before = manifest.about.get("config", {})
         allow_all = replace(self._settings, allow_changes=tuple(before.keys() | self._config.keys()))
         changes = check_changes(before, self._config, allow_all)
@@ -138,14 +138,8 @@ class Restorer:
             )
         if old_layout := self._saved_layout(manifest):
             self._adapt_data_position(old_layout, self._source)
-            # A change of the config may be meant to change the data.
-            is_longer_only = changes.keys() <= {*RUN_LENGTHS}
-            if (
-                is_own
-                and is_longer_only
-                and self._peers.broadcast("layout", _is_same(old_layout, self._source.layout))
-            ):
-                self.fingerprints = manifest.about.get("fingerprints", [])
+            if is_own and self._peers.broadcast("layout", _is_same(old_layout, self._source.layout)):
+                self.about_data = manifest.about.get("data", {})
 
     def _adapt_best(self, changes: Mapping[str, object], is_own: bool) -> None:
         progress = self._progress

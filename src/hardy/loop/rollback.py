@@ -118,4 +118,4 @@ class Rollback:
         except StopTraining as stop:  # What is in memory now is bad, or half loaded.
             raise StopWithoutSaving(stop.error) from None
         self._saver.note_restored()
-        self._data.expect(self._restorer.fingerprints)
+        self._data.expect(self._restorer.about_data)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from hardy.callbacks import Callbacks, Handlers
-from hardy.data.batch import Layout
+from hardy.data.batch import Layout, ValidationNeeds
 from hardy.distributed.context import RunContext
 from hardy.faults.classification import Classifier
 from hardy.parallel.strategy import Strategy
@@ -38,8 +38,7 @@ class TrainerSpec:
     is_lightning: bool = False
     """Whether to act as Lightning does: step the schedulers before the epoch's last hook, and leave the modules' modes
     alone. The integration also saves the module's metrics itself."""
-    needs_validation_batch: bool = False
-    """Whether a rank's hooks may fail if it had no batch to validate."""
+    validation_needs: ValidationNeeds = ValidationNeeds.NOTHING
 
     @cached_property
     def callbacks(self) -> Callbacks:

@@ -9,7 +9,9 @@ from hardy.errors import StopTraining, StopWithoutSaving, UsageError
 from hardy.loop.checkpoints import Checkpoints
 from hardy.loop.epoch_hooks import EpochHooks
 from hardy.loop.evaluation import Evaluation, Evaluator
+from hardy.parallel.strategy import Strategy
 from hardy.progress import Phase
+from hardy.rundir.events import notice
 from hardy.state.registry import StateRegistry
 from hardy.step.schedulers import Schedulers
 
@@ -24,6 +26,7 @@ class Validation:
         evaluator: Evaluator,
         *,
         state: StateRegistry,
+        strategy: Strategy,
         hooks: EpochHooks,
         schedulers: Schedulers,
         checkpoints: Checkpoints,
@@ -31,6 +34,7 @@ class Validation:
         self._context, self._settings, self._progress = context, context.settings, context.progress
         self._evaluator, self._state, self._hooks = evaluator, state, hooks
         self._schedulers, self._checkpoints = schedulers, checkpoints
+        self._strategy = strategy
 
     def run_if_due(self) -> None:
         """Validate if this step is due. A resumed run may also still have to act on the last validation."""
@@ -71,6 +75,7 @@ class Validation:
                     raise StopWithoutSaving(stop.error) from None
                 state.weight_check.end()
                 raise
+            self._sync_buffers()
             changes_weights = self._have_weights_changed()
             with state.lock:
                 state.keep_step()
@@ -78,6 +83,21 @@ class Validation:
                 self._progress.validation_changes_weights |= changes_weights
                 self._note(result, self._hooks.end_validation(result.metrics), occasion)
                 eval_mode.close()
+        if result.had_errors and self._have_weights_changed():
+            with state.lock:
+                self._progress.mark_inexact("a failed validation step left other weights in the model")
+            warning = (
+                "WARNING: a validation step failed, and the weights are not those from before the validation. If "
+                "the step swaps other weights in, swap them back in a 'finally'. The run is not exact."
+            )
+            self._context.recorder.record(notice(warning))
+
+    def _sync_buffers(self) -> None:
+        """As after a training step. Some change in eval mode too, as those of quantization observers do."""
+        self._context.activity.enter(Phase.REDUCE)
+        has_same_shapes = self._strategy.sync_buffers(self._state.buffers)
+        if not all(self._context.peers.gather("resized", has_same_shapes)):
+            self._strategy.sync_resized_buffers(self._state.buffers)
 
     def _have_weights_changed(self) -> bool:
         self._context.activity.enter(Phase.REDUCE)

@@ -17,7 +17,7 @@ from hardy.tensors import dtype_name
 from hardy.transfers import Download
 
 States = dict[str, dict[str, Any]]
-"""By the metric's path in the module: its `updates` and its `states`. A metric that is reset is absent."""
+"""By the metric's path: its `updates`, its `states` and any `others`. A metric that is reset is absent."""
 
 _MOST_POOLED_ELEMENTS = 8192
 _SUM, _CAT = "dim_zero_sum", "dim_zero_cat"
@@ -90,19 +90,30 @@ class MetricStates:
         self._modules, self._rank, self._is_alone = modules, rank, world_size == 1
         self.by_path: dict[str, Any] = {}
         self._pooled: set[str] = set()
+        self._first_numbers: dict[str, dict[str, Any]] = {}
         self._sent: tuple[list[torch.Tensor], list[int], Download] | None = None
         """The states that are on their way to the host, with their versions."""
 
     def find(self) -> None:
         self.by_path = find_metrics(self._modules())
         self._pooled = {path for path, metric in self.by_path.items() if _can_be_pooled(metric)}
+        self._first_numbers = {
+            path: _numbers(metric) for path, metric in self.by_path.items()
+        } | self._first_numbers
 
     def copy(self) -> States:
-        return {
-            path: {"updates": metric._update_count, "states": {name: _copy(s) for name, s in states.items()}}
-            for path, metric in self.by_path.items()
-            if metric.update_called and (states := metric.metric_state)
-        }
+        found = {}
+        for path, metric in self.by_path.items():
+            first = self._first_numbers[path]
+            others = {
+                name: n for name, n in _numbers(metric).items() if name in first and n is not first[name]
+            }
+            if others or (metric.update_called and metric.metric_state):
+                states = {name: _copy(state) for name, state in metric.metric_state.items()}
+                found[path] = {"updates": metric._update_count, "states": states} | (
+                    {"others": others} if others else {}
+                )
+        return found
 
     def joined(self, states: States) -> States:
         """Make one tensor of each list that the metric would join anyway. Thousands are slow to copy and to save."""
@@ -161,6 +172,7 @@ class MetricStates:
     def load(self, pooled: Mapping[str, Any], own: Mapping[str, Any]) -> None:
         for path, metric in self.by_path.items():
             sys.modules["torchmetrics"].Metric.reset(metric)  # A wrapper's own would reset those inside it.
+            vars(metric).update(self._first_numbers[path])
             # An error in the middle of `forward` leaves these the other way.
             metric._to_sync, metric._should_unsync, metric._enable_grad = metric.sync_on_compute, True, False
             # What one rank saved alone counts as pooled. Only the first of several may carry its lists on.
@@ -171,6 +183,7 @@ class MetricStates:
     def _put(self, path: str, entry: Mapping[str, Any], is_pooled: bool) -> None:
         metric = self.by_path[path]
         metric._update_count, metric._computed = entry["updates"], None
+        vars(metric).update(entry.get("others", {}))
         for name, state in entry["states"].items():
             if isinstance(state, list):
                 device = "cpu" if metric.compute_on_cpu else metric.device
@@ -182,8 +195,26 @@ class MetricStates:
             setattr(metric, name, state)
 
 
+def _numbers(metric: Any) -> dict[str, Any]:
+    """What a wrapper, such as `Running` or `MinMaxMetric`, may keep beside its states."""
+    if not _is_wrapper(metric):
+        return {}
+    not_its_own = {*metric._defaults, "_update_count", "_computed", "_forward_cache"}
+    return {
+        name: n
+        for name, n in vars(metric).items()
+        if type(n) in (int, float, torch.Tensor) and name not in not_its_own
+    }
+
+
+def _is_wrapper(metric: Any) -> bool:
+    return any(base.__name__ == "WrapperMetric" for base in type(metric).__mro__)
+
+
 def _can_be_pooled(metric: Any) -> bool:
     defaults, reductions = metric._defaults, _reductions(metric)
+    if _is_wrapper(metric):
+        return False
     if not metric.sync_on_compute or metric.process_group is not None or metric.dist_sync_fn is not None:
         return False
     return (

@@ -15,6 +15,7 @@ from hardy.state.source import Sections, StateSource
 class ReplayableSchedulers(Stateful, Protocol):
     def drives(self, optimizer: object) -> bool: ...
     def fits(self, saved: Mapping[str, Any]) -> bool: ...
+    def is_reconfigured(self, saved: Mapping[str, Any]) -> bool: ...
     def replay(self, saved: Mapping[str, Any]) -> None: ...
 
 
@@ -89,6 +90,7 @@ class OptimizersEntry(Entry):
         schedulers, schedule = self._schedulers, loaded["schedule"]
         pairs = list(zip(self._optimizers, loaded["optimizers"], strict=True))
         differs = not schedulers.fits(schedule) or any(own.is_reconfigured(saved) for own, saved in pairs)
+        differs = differs or schedulers.is_reconfigured(schedule)
         replayed = self._replay(schedule) if differs or config_changed else None
         names = {id(parameter): name for name, parameter in self._attributes.parameters().items()}
         for number, (own, saved) in enumerate(pairs):

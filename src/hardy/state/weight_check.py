@@ -20,22 +20,24 @@ _WAIT_SECONDS = 2.0
 class WeightCheck:
     def __init__(self, attributes: Attributes) -> None:
         self._attributes = attributes
-        self._before: list[torch.Tensor] | None = None
+        self._before: list[torch.Tensor] = []
+        self._is_validating = False
         self.in_step = threading.Lock()
         """Held during a validation step, which may swap weights in and out again."""
 
     def begin(self) -> None:
         self._before = [sample.clone() for sample in Download(self._samples()).wait()]
+        self._is_validating = True
 
     def end(self) -> None:
-        self._before = None
+        self._is_validating = False
 
     def have_changed(self) -> bool:
-        return self._before is not None and not is_equal(self._before, Download(self._samples()).wait())
+        return not is_equal(self._before, Download(self._samples()).wait())
 
     def allow_rescue(self, fetch: Callable[[torch.Tensor], torch.Tensor]) -> bool:
         """Whether the weights are those from before any validation that is running. No further step of it starts."""
-        if self._before is None:
+        if not self._is_validating:
             return True
         self.in_step.acquire(timeout=_WAIT_SECONDS)  # One that takes longer may hang.
         return is_equal(self._before, [fetch(sample) for sample in self._samples()])

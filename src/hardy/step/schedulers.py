@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from torch.optim.lr_scheduler import LRScheduler
+
 from hardy import compat
 
 _NEW_GROUP = "new group"
@@ -30,6 +32,7 @@ class Schedulers:
         self._history: list[list[Any]] = []
         """Runs of ticks: the interval, how many, and the metrics that plateau schedulers saw. Also new groups."""
         self._as_configured = copy.deepcopy(self._scheduler_states())
+        self._arguments = dict(_numbers_in(self._as_configured, ""))
         driven = (getattr(entry.scheduler, "optimizer", None) for entry in scheduled)
         self._optimizers: list[Any] = list({id(o): o for o in driven if o is not None}.values())
         self._configured_groups = [len(optimizer.param_groups) for optimizer in self._optimizers]
@@ -87,13 +90,29 @@ class Schedulers:
 
     def state_dict(self) -> dict[str, Any]:
         kinds = [type(entry.scheduler).__name__ for entry in self._scheduled]
-        return {"kinds": kinds, "schedulers": self._scheduler_states(), "history": self._history}
+        wrapped = [{name: part.state_dict() for name, part in own.items()} for own in self._wrapped()]
+        state = {"kinds": kinds, "schedulers": self._scheduler_states(), "history": self._history}
+        return state | {"wrapped": wrapped, "arguments": self._arguments}
+
+    def _wrapped(self) -> list[dict[str, Any]]:
+        """The torch schedulers inside those of other libraries. timm's plateau scheduler saves only part of its own."""
+        own = (getattr(entry.scheduler, "__dict__", {}) for entry in self._scheduled)
+        return [
+            {name: part for name, part in parts.items() if isinstance(part, LRScheduler)} for parts in own
+        ]
+
+    def is_reconfigured(self, saved: Mapping[str, Any]) -> bool:
+        """Whether the schedulers were made with other numbers. Loading their state would bring those back."""
+        return any(self._arguments.get(path, old) != old for path, old in saved.get("arguments", {}).items())
 
     def fits(self, saved: Mapping[str, Any]) -> bool:
         return bool(saved["kinds"] == [type(entry.scheduler).__name__ for entry in self._scheduled])
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._load(saved["schedulers"])
+        for parts, states in zip(self._wrapped(), saved.get("wrapped", ()), strict=False):
+            for name in parts.keys() & states.keys():
+                parts[name].load_state_dict(copy.deepcopy(states[name]))
         self._history = copy.deepcopy(saved["history"])
         self._ticks = Counter()
         self._known_groups = list(self._configured_groups)
@@ -133,6 +152,16 @@ class Schedulers:
         for entry, state in zip(self._scheduled, copy.deepcopy(states), strict=True):
             _fit_functions(entry.scheduler, state)
             entry.scheduler.load_state_dict(state)
+
+
+def _numbers_in(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, Counter):  # Milestones.
+        yield path, str(sorted(value.elements()))
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _numbers_in(item, f"{path}/{key}")
+    elif type(value) in (int, float):
+        yield path, str(float(value))
 
 
 def _is_rate(key: str) -> bool:

@@ -1,5 +1,6 @@
 """The `Trainer` whose methods and hooks call those of a LightningModule."""
 
+import inspect
 import math
 import sys
 from collections.abc import Iterator, Mapping
@@ -14,7 +15,7 @@ from hardy.callbacks import Hook
 from hardy.cluster import node_name
 from hardy.config.loading import Config
 from hardy.data.adapters import holds_loaders
-from hardy.data.batch import Layout, Unit
+from hardy.data.batch import Layout, Unit, ValidationNeeds
 from hardy.distributed.context import RunContext
 from hardy.distributed.gpu import open_gpu
 from hardy.distributed.placement import find_placement
@@ -333,10 +334,17 @@ class LightningTrainer(Trainer):
             del hooks[Hook.BEFORE_UPDATE]  # It costs a second vote.
         trains = self.__lightning.train_loader is not None or self._first_to_define("train_dataloader")
         loader = spec.train_dataloader if trains else None
-        collects = defines(self.model, "on_validation_epoch_end")  # It usually stacks the steps' outputs.
-        return replace(
-            spec, hooks=hooks, train_dataloader=loader, is_lightning=True, needs_validation_batch=collects
-        )
+        needs = _validation_needs(self.model)
+        return replace(spec, hooks=hooks, train_dataloader=loader, is_lightning=True, validation_needs=needs)
+
+
+def _validation_needs(module: Any) -> ValidationNeeds:
+    """Lightning gives all ranks equally many batches. This hook usually stacks their outputs, and may gather those."""
+    if not defines(module, "on_validation_epoch_end"):
+        return ValidationNeeds.NOTHING
+    code = getattr(inspect.unwrap(module.on_validation_epoch_end), "__code__", None)
+    gathers = code is not None and "all_gather" in code.co_names
+    return ValidationNeeds.EQUAL_COUNTS if gathers else ValidationNeeds.A_BATCH_EACH
 
 
 @contextmanager
