@@ -1,8 +1,13 @@
+import gc
 import multiprocessing.forkserver
+import os
 
 import pytest
 
 from hardy.launch.forkserver.preload import lasting_imports
+
+# A loader worker that is forked here must not collect a test's garbage: a store would wait for its thread.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -6,6 +6,8 @@ backend also override underscored methods, which is how those classes are meant 
 
 import inspect
 import os
+import signal
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import timedelta
@@ -19,6 +21,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
+from torch.utils.data._utils import signal_handling as _signal_handling
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data._utils.pin_memory import pin_memory as pin_memory
 
@@ -103,6 +106,14 @@ def forget_partition(zero: Any) -> None:
 # Loading
 
 index_sampler_of: Callable[[DataLoader[Any]], Any] = attrgetter("_index_sampler")
+
+
+def raise_worker_deaths_only_in_next() -> None:
+    """Keep a DataLoader from raising them anywhere, out of a signal handler. It also checks while it waits."""
+    _signal_handling._SIGCHLD_handler_set = True
+    is_installed = getattr(signal.getsignal(signal.SIGCHLD), "__module__", None) == _signal_handling.__name__
+    if is_installed and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
 
 def end_persistent_workers(loader: DataLoader[Any]) -> None:

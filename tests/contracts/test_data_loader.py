@@ -166,6 +166,38 @@ def test_a_sampler_that_deals_one_random_order_to_the_ranks_loses_no_sample(jobs
     assert_exact(outcome, jobs(trainer, config()).run(2))
 
 
+class KnowsRank(Dataset):
+    def __init__(self, rank):
+        self.place = (rank,)
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return at("sample", index)
+
+
+def test_a_worker_that_dies_while_the_ranks_compare_their_data_does_not_make_it_sharded(jobs):
+    trainer = on(lambda trainer: DataLoader(KnowsRank(trainer.rank), 4, num_workers=1))
+    assert list(map(sorted, epochs(jobs(trainer, config(max_epochs=1)).run(2, [kill(0, "sample")])))) == [ALL]
+
+
+def test_a_rescue_by_a_rank_with_a_smaller_shard_is_resumed(jobs):
+    class Sharded(Noting):
+        def configure_model(self):
+            return torch.nn.Linear(1, 1)
+
+        def train_dataloader(self):
+            return DataLoader(torch.utils.data.Subset(torch.rand(24), ALL[: 12 - 4 * self.rank]), 2)
+
+        def training_step(self, batch):
+            return at("forward", self.model(batch[:, None]).mean(), step=self.step)
+
+    job = jobs(Sharded, config(checkpoint={}))
+    assert_exact(job.run(2, [kill(0, step=2)]), jobs(Sharded, config()).run(2))
+    assert job.events("start")[1]["step"] == 2
+
+
 class NoLength:
     def __len__(self):
         raise ValueError("The length is undefined, as that of PyG's DynamicBatchSampler.")

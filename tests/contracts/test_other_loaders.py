@@ -3,7 +3,7 @@
 import pytest
 import torch
 from contracts.tools import Noting, assert_exact, config, epochs, on, preempt
-from harness import kill, send
+from harness import at, kill, send
 from torch.utils.data import DataLoader, DistributedSampler
 
 ALL = list(range(24))
@@ -66,6 +66,54 @@ def test_a_signal_that_kills_a_loader_s_own_workers_too_loses_nothing(jobs):
     job = jobs(trainer, config(checkpoint={}))
     assert epochs(job.run(1, [send(15, step=4, to_group=True)])) == epochs(jobs(trainer, config()).run())
     assert job.events("start")[1]["step"] >= 4
+
+
+class Marked(torch.utils.data.Dataset):
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return at("sample", index + 100)
+
+
+@pytest.mark.parametrize(("skip", "is_exact"), [(7, True), (31, False)], ids=["first epoch", "later"])
+def test_a_loader_whose_own_persistent_worker_dies_is_opened_again(jobs, skip, is_exact):
+    def poll_often():
+        torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.1
+
+    trainer = on(lambda _: Shifting(Marked(), 2, shuffle=True, num_workers=1, persistent_workers=True))
+    outcome = jobs(trainer, config()).run(
+        1, [kill(0, "sample", skip=skip)], most_attempts=1, before=poll_often
+    )
+    assert list(map(sorted, epochs(outcome))) == [ALL] * 3
+    assert (outcome.result["inexact_from"] is None, "workers of its own" not in outcome.log) == (
+        is_exact,
+        is_exact,
+    )
+
+
+class Tape:
+    place = 0
+
+    def __iter__(self):
+        while self.place < 24:
+            self.place += 2
+            yield torch.arange(self.place - 2, self.place)
+        self.place = 0
+
+
+class Lazy:
+    numbers, size = None, 0
+
+    def __iter__(self):
+        if self.numbers is None:
+            self.numbers, self.size = torch.arange(24), 24
+        return iter(self.numbers[: self.size].split(2))
+
+
+@pytest.mark.parametrize("kind", [Tape, Lazy])
+def test_the_ranks_look_at_a_loader_s_start_and_lose_no_sample_by_it(jobs, kind):
+    assert list(map(sorted, epochs(jobs(on(lambda _: kind()), config()).run(2, [preempt(7)])))) == [ALL] * 3
 
 
 def test_lists_and_generators_of_batches_validate(jobs):

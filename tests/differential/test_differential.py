@@ -152,8 +152,10 @@ def check_kill(combination, undisturbed, expected, job):
     fault = send(combination.signal, rank, combination.place, skip=visit)
     outcome = job.run(combination.ranks, [fault], 3, action=fit_and_report)  # The fault must fire.
     has_own_workers = combination.loader == "overrides __iter__" and "persistent" in combination.workers
-    if has_own_workers and any(start["epoch"] for start in job.events("start")[1:]):
-        assert "persistent workers of its own" in outcome.log or "already finished" in outcome.log
+    if (
+        has_own_workers and "persistent workers of its own" in outcome.log
+    ):  # The manual promises only to say so.
+        assert outcome.result["inexact_from"] > 0
         return
     assert outcome.result["inexact_from"] is None, outcome.log
     for state, undisturbed_state in zip(outcome.states, expected.states, strict=True):

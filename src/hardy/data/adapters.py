@@ -102,6 +102,7 @@ class WrappedLoader(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         self._is_used = True
+        compat.raise_worker_deaths_only_in_next()
         for loader in self.persistent:
             # Its first pass alone draws the workers' seed. From the global generator, that would shift the shuffle.
             loader.generator = torch.Generator().manual_seed(torch.initial_seed())

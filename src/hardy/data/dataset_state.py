@@ -137,6 +137,8 @@ class CarriedState:
         self._epoch: int | None = None
         self._watched: list[tuple[_Attribute, Any, Any]] = []
         """With the value and the state that each had when this pass began."""
+        self._owners: dict[int, tuple[Any, dict[str, Any]]] = {}
+        """The objects that hold those, with all their attributes at that time."""
         self._initial: dict[str, Any] = {}
         """Of those that have moved."""
         self._carried: dict[str, Any] = {}
@@ -154,7 +156,13 @@ class CarriedState:
         self._epoch, self._carried, self._watched = epoch, carried, []
 
     def reset(self) -> None:
-        """Undo every pass so far."""
+        """Undo a pass that has only just begun, with the stream's place, where that is kept in integers alone."""
+        self.moved()
+        for owner, before in self._owners.values():
+            changed = {name: now for name, now in vars(owner).items() if now is not before.get(name)}
+            # Beside other changes, an integer may be the size of something that has been loaded.
+            if all(type(now) is int and type(before.get(name)) is int for name, now in changed.items()):
+                vars(owner).update({name: before[name] for name in changed})
         self._epoch = None
         self.restore(0, {})
 
@@ -165,6 +173,10 @@ class CarriedState:
             if type(found.value) is int or is_generator(found.value)
         )
         self._watched = [(attribute, attribute.value, _state(attribute.value)) for attribute in found]
+        self._owners = {}
+        for (_, owner, name), value, _ in self._watched:
+            _, before = self._owners.setdefault(id(owner), (owner, _own(owner)))
+            before[name] = value  # It may be the class's.
 
     def moved(self) -> dict[str, Any]:
         """What the next pass would start from, if this one ended here."""

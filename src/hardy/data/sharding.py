@@ -20,6 +20,7 @@ from hardy.distributed.context import RunContext
 from hardy.progress import Phase
 
 _DEPTH = 8
+_TRIES = 3
 
 
 def differs_between_ranks(
@@ -85,7 +86,9 @@ def _digest_samples(loader: DataLoader[Any], context: RunContext) -> str | None:
         workers = Workers(SampleReader(loader, context.settings.seed), loader, context)
         try:
             task = Task(0, seeds.derive(context.settings.seed, "look"), range(len(indices)), indices)
-            reply = workers.result(workers.submit(task, 0))
+            for _ in range(_TRIES):  # A passing fault must not decide how the whole run divides its data.
+                if not (reply := workers.result(workers.submit(task, 0))).errors:
+                    break
         finally:
             workers.stop()
         return None if reply.errors else _digest(_contents(reply.data))

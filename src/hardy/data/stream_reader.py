@@ -63,7 +63,7 @@ class StreamPart(NamedTuple):
     """What the next epoch is to start from."""
     last_seen: Fingerprint | None = None
     has_changed: bool = False
-    """Whether the stream was read again up to here, and gave other samples."""
+    """Whether the stream was read again up to here, and gave other samples or may have."""
 
 
 def keeps_own_state(dataset: Any) -> bool:
@@ -134,14 +134,17 @@ class StreamReader:
             return Reply({name: look() for name, (_, look) in seeds.GLOBAL_GENERATORS.items()})
         if self._failed_at and self._failed_at[0] == task.key and self._failed_at[1] < task.first:
             return Reply()  # Sent before the failure was known. It will be asked for again.
+        has_lost_workers = bool(self._failed_at and self._is_wrapped and self.dataset.persistent)
+        if has_lost_workers:  # One may be dead, and the others are in the middle of a pass.
+            self.dataset.end_workers()
         at, self._at, self._failed_at = self._at, None, None
         try:
             number = at[1] if at and at[0] == task.key and at[1] <= task.first else self._open(task)
-            has_changed = False
+            has_changed = has_lost_workers and task.epoch > 0
             while number < task.first:
                 samples, number = self._take(task, number, mark), number + 1
                 if task.last_seen and (number == task.known[0] or (not samples and number < task.known[0])):
-                    has_changed = _fingerprint(samples) != task.last_seen
+                    has_changed |= _fingerprint(samples) != task.last_seen
                 if not samples:
                     break
             part = self._read_part(task, mark)._replace(has_changed=has_changed)

@@ -135,13 +135,8 @@ class DataCheck:
             self._conclude(self._progress.step)
 
     def _check_stream(self, source: IterableSource) -> None:
-        progress, dataset = self._progress, self._loader.dataset
-        if progress.epoch and isinstance(dataset, WrappedLoader) and dataset.persistent:
-            progress.mark_inexact("the loader's own persistent workers were started again")
-            self._warn(
-                "The loader has persistent workers of its own, whose state no checkpoint holds. Set "
-                "persistent_workers=False, or return a plain DataLoader."
-            )
+        progress = self._progress
+        self._report_any_lost_workers(progress.step)
         if not self._peers.broadcast("release", source.lacks_base_seed):
             return
         depends = self._peers.run_on_all(
@@ -170,7 +165,21 @@ class DataCheck:
             self._conclude(step)
         if isinstance(self._source, IterableSource) and self._source.has_changed:
             self._source.has_changed = False
-            self._report(["the stream"], step)
+            if not self._report_any_lost_workers(step):
+                self._report(["the stream"], step)
+
+    def _report_any_lost_workers(self, step: int) -> bool:
+        """Call it when a stream is read again. In the first epoch, new workers are as good as the old."""
+        dataset = self._loader.dataset
+        if not (self._progress.epoch and isinstance(dataset, WrappedLoader) and dataset.persistent):
+            return False
+        with self._state.lock:
+            self._progress.mark_inexact("the loader's own persistent workers were started again", step)
+        self._warn(
+            "The loader has persistent workers of its own, whose state is lost. Set persistent_workers=False, "
+            "or return a plain DataLoader."
+        )
+        return True
 
     def _check_adjustments(self, step: int) -> None:
         self._context.activity.enter(Phase.REDUCE)
