@@ -50,13 +50,16 @@ class Provenance:
 
 def _hash_sources() -> dict[str, tuple[str, str]]:
     """Hash the modules that are not installed libraries. Line endings do not count."""
-    libraries = (os.path.join(sysconfig.get_path("stdlib"), ""), os.path.join(Path(__file__).parents[1], ""))
-    found = {}
-    for name, module in sys.modules.copy().items():
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if not isinstance(file, str) or not file.endswith(".py") or file.startswith(libraries):
+    ours = (os.path.join(sysconfig.get_path("stdlib"), ""), os.path.join(Path(__file__).parents[1], ""))
+    found, libraries = {}, {"__mp_main__"}
+    for name in sorted(sys.modules):  # A package comes before its modules.
+        if name.partition(".")[0] in libraries:  # Looking into thousands of modules would slow each restart.
             continue
-        if name != "__mp_main__" and not any(folder in file for folder in _LIBRARY_FOLDERS):
+        if not isinstance(file := getattr(sys.modules.get(name), "__dict__", {}).get("__file__"), str):
+            continue
+        if file.startswith(ours) or any(folder in file for folder in _LIBRARY_FOLDERS):
+            libraries.add(name)
+        elif file.endswith(".py"):
             shown = os.sep.join(Path(file).parts[-1 - name.count(".") - file.endswith("__init__.py") :])
             with suppress(OSError):
                 found[name] = shown, xxh3_64_hexdigest(b"\n".join(Path(file).read_bytes().splitlines()))
