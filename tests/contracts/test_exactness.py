@@ -168,6 +168,18 @@ def test_a_dataset_that_hooks_adjust_as_the_manual_says_raises_no_false_alarm(jo
     assert_exact(jobs(Adjusting, config()).run(1, faults), jobs(Adjusting, config()).run())
 
 
+def test_a_hook_that_sets_what_the_class_has_already_raises_no_false_alarm(jobs):
+    class Resetting(Noting):
+        def train_dataloader(self):
+            self.data = Adjustable()
+            return DataLoader(self.data, 4)
+
+        def on_epoch_start(self):
+            self.data.scale = 1
+
+    assert jobs(Resetting, config()).run(1, [preempt(0)]).result["inexact_from"] is None
+
+
 def test_a_hook_s_change_to_the_data_that_a_restart_loses_is_reported(jobs):
     class Mining(Noting):
         def train_dataloader(self):

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -77,21 +77,23 @@ def _bound_values(function: Any) -> Iterator[Any]:
 
 
 def _own(value: Any) -> dict[str, Any]:
-    own = getattr(value, "__dict__", None)
-    return own.copy() if type(own) is dict else {}
+    """Its attributes, with the plain defaults on its class. Setting one to its default changes nothing."""
+    if type(own := getattr(value, "__dict__", None)) is not dict:
+        return {}
+    kind: Any = type(value)
+    return {name: getattr(kind, name, None) for name in _default_names(kind)} | own
+
+
+@cache
+def _default_names(kind: type) -> list[str]:
+    items = (item for base in kind.__mro__ for item in vars(base).items())
+    return [name for name, value in items if (value is None or type(value) in _SCALARS) and name[:2] != "__"]
 
 
 def _attributes(dataset: Any) -> Iterator[_Attribute]:
     for path, owner in _reachable(dataset):
-        if not _is_leaf(owner) and type(getattr(owner, "__dict__", None)) is dict:
-            defaults = [
-                name
-                for base in type(owner).__mro__
-                for name, value in vars(base).items()
-                if type(value) is int
-            ]
-            for name in _own(owner) | dict.fromkeys(defaults):
-                yield _Attribute(f"{path}.{name}", owner, name)
+        for name in () if _is_leaf(owner) else _own(owner):
+            yield _Attribute(f"{path}.{name}", owner, name)
 
 
 def settings_of(part: Any, name: str) -> dict[str, list[str]]:
@@ -137,7 +139,7 @@ class CarriedState:
         self._epoch: int | None = None
         self._watched: list[tuple[_Attribute, Any, Any]] = []
         """With the value and the state that each had when this pass began."""
-        self._owners: dict[int, tuple[Any, dict[str, Any]]] = {}
+        self._owners: list[tuple[Any, dict[str, Any]]] = []
         """The objects that hold those, with all their attributes at that time."""
         self._initial: dict[str, Any] = {}
         """Of those that have moved."""
@@ -158,7 +160,7 @@ class CarriedState:
     def reset(self) -> None:
         """Undo a pass that has only just begun, with the stream's place, where that is kept in integers alone."""
         self.moved()
-        for owner, before in self._owners.values():
+        for owner, before in self._owners:
             changed = {name: now for name, now in vars(owner).items() if now is not before.get(name)}
             # Beside other changes, an integer may be the size of something that has been loaded.
             if all(type(now) is int and type(before.get(name)) is int for name, now in changed.items()):
@@ -173,10 +175,8 @@ class CarriedState:
             if type(found.value) is int or is_generator(found.value)
         )
         self._watched = [(attribute, attribute.value, _state(attribute.value)) for attribute in found]
-        self._owners = {}
-        for (_, owner, name), value, _ in self._watched:
-            _, before = self._owners.setdefault(id(owner), (owner, _own(owner)))
-            before[name] = value  # It may be the class's.
+        owners = {id(attribute.owner): attribute.owner for attribute, _, _ in self._watched}
+        self._owners = [(owner, _own(owner)) for owner in owners.values()]
 
     def moved(self) -> dict[str, Any]:
         """What the next pass would start from, if this one ended here."""
