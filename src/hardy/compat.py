@@ -149,6 +149,13 @@ def broadcast_coalesced(group: dist.ProcessGroup, tensors: list[torch.Tensor], s
     dist._broadcast_coalesced(group, tensors, 64 << 20, source)
 
 
+def count_collectives(apart_from: dist.ProcessGroup) -> int:
+    """A number that grows with every collective, send or receive on any other process group."""
+    groups = (group for group in dist.distributed_c10d._world.pg_map if group is not apart_from)
+    backends: Any = (group._get_backend(device) for group in groups for device in group._device_types)
+    return sum(backend._get_sequence_number_for_group() for backend in backends)
+
+
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 

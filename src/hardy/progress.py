@@ -60,6 +60,8 @@ class Progress:
 
     skipped_samples: int = 0
     skipped_steps: int = 0
+    overflows: int = 0
+    """Updates left out because the loss scale of fp16 training was too high."""
     sample_debt: float = 0.0
     step_debt: float = 0.0
     """See `faults/budget.py`."""

@@ -1,5 +1,6 @@
 """The decisions that are pure functions."""
 
+import errno
 import math
 from dataclasses import replace
 
@@ -7,8 +8,10 @@ import pytest
 
 from hardy.config.settings import FaultSettings
 from hardy.distributed.deadlines import TimeoutClass, choose_timeout, may_be_waiting
-from hardy.faults.classification import Action
+from hardy.faults.budget import count_faults
+from hardy.faults.classification import Action, Origin, likely_origin
 from hardy.faults.failures import ErrorKind, Failure
+from hardy.faults.search import separate
 from hardy.progress import Phase
 from hardy.step.errors import StepError
 from hardy.step.retries import Recovery, choose_recovery
@@ -75,3 +78,53 @@ def test_a_rank_is_not_blamed_while_another_does_slower_work():
     assert not may_be_waiting(TimeoutClass.STEPPING, TimeoutClass.STEPPING, has_unvoted_error=False)
     assert not may_be_waiting(TimeoutClass.WAITING, TimeoutClass.SLOW, has_unvoted_error=True)
     assert may_be_waiting(TimeoutClass.WAITING, TimeoutClass.PREPARING, has_unvoted_error=True)
+
+
+@pytest.mark.parametrize("bad", [{0}, {1023}, {5, 6, 700}, set(range(0, 1024, 250))], ids=str)
+def test_the_search_finds_exactly_the_bad_samples(bad):
+    failure, probes = Failure(ErrorKind.EXCEPTION, "bad"), []
+
+    def probe(good, group):
+        probes.append(group)
+        return failure if bad & {*good, *group} else None
+
+    good, groups = separate(range(1024), failure, probe)
+    assert sorted(list(group.samples) for group in groups) == [[sample] for sample in sorted(bad)]
+    assert set(good) == set(range(1024)) - bad and len(probes) <= 20 * len(bad)
+
+
+@pytest.mark.parametrize(("bad", "most"), [(range(1024), 14), (range(0, 512, 3), 128)], ids=["all", "many"])
+def test_the_search_is_bounded_and_leaves_no_bad_sample_in(bad, most):
+    failure, probes = Failure(ErrorKind.EXCEPTION, "bad"), []
+
+    def probe(good, group):
+        probes.append(group)
+        return failure if set(bad) & set(group) else None
+
+    good, groups = separate(range(1024), failure, probe)
+    assert len(probes) == most and not set(good) & set(bad)
+    assert sorted([*good, *(sample for group in groups for sample in group.samples)]) == list(range(1024))
+
+
+@pytest.mark.parametrize(
+    ("raised", "origin"),
+    [
+        (OSError(errno.ESTALE, "Stale file handle"), Origin.IO),
+        (BrokenPipeError(), Origin.IO),
+        (OSError("Can't read data (errno = 5, error message = 'Input/output error')"), Origin.IO),
+        (RuntimeError("503 Server Error: Service Unavailable for url"), Origin.IO),
+        (OSError("image file is truncated"), Origin.UNKNOWN),
+        (FileNotFoundError(errno.ENOENT, "No such file"), Origin.UNKNOWN),
+        (KeyError("lable"), Origin.BUG),
+    ],
+    ids=repr,
+)
+def test_what_an_error_reads_like(raised, origin):
+    assert likely_origin(raised) is origin
+
+
+def test_consecutive_bad_samples_count_once_while_the_datasets_budget_holds_them():
+    shard = {str(index) for index in range(100, 150)}
+    assert count_faults(shard | {"7", "a.jpg"}, set(), most_in_all=100) == 3
+    assert count_faults(shard, {"99"}, most_in_all=100) == 0
+    assert count_faults(shard, {"99"}, most_in_all=50) == 50

@@ -20,7 +20,11 @@ DEFAULTS = {
     "num_workers": 0,
     "width": 8,
     "lr": 0.01,
-    "trainer": {"max_epochs": 3, "checkpoint": {"every_steps": 4, "monitor": "val/loss"}},
+    "trainer": {
+        "max_epochs": 3,
+        "checkpoint": {"every_steps": 4, "monitor": "val/loss"},
+        "faults": {"outage_timeout": 30},  # The wait before a skip is a share of this.
+    },
 }
 
 

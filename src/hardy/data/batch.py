@@ -1,6 +1,6 @@
 """What a batch source hands to a step."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Container, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
@@ -26,11 +26,29 @@ class Drop:
     failure: Failure
     """Without its traceback, since this travels in the vote."""
     is_quarantined: bool = False
+    part: int = 0
+    """The first of the batch's updates that goes without it."""
 
 
 class Loaded(NamedTuple):
     micro_batches: list[MicroBatch]
     drops: list[Drop]
+
+
+class Divisible(Protocol):
+    """A micro-batch whose samples can be tried apart. They are named by their position in the epoch."""
+
+    @property
+    def indices(self) -> Mapping[int, Any]:
+        """Of those that are not dropped, by position."""
+
+    def load(self, positions: Sequence[int]) -> MicroBatch | None:
+        """These samples, repeats included, or None if they fail to load. Nothing is retried or recorded."""
+
+    def load_others(self, apart_from: Container[str]) -> MicroBatch | None:
+        """As many samples from elsewhere in the dataset, without these labels, if there is a way to get them."""
+
+    def drop(self, position: int, failure: Failure, quarantine: bool) -> None: ...
 
 
 class Batch(NamedTuple):
@@ -50,6 +68,10 @@ class Batch(NamedTuple):
     """The data of this step's first micro-batch, or None if it has a fault. The first `load` gets the same."""
     regroup: Callable[[], None] | None = None
     """Makes later loads avoid micro-batches of one sample. It is None on all ranks or on none."""
+    divide: Callable[[], Sequence[Divisible]] | None = None
+    """Gives the micro-batches that have samples left. It too is None on all ranks or on none."""
+    wait_for_storage: Callable[[Container[str], int], None] = lambda apart_from, seed: None
+    """Returns once random samples, other than those with these labels, can be loaded."""
 
 
 class Unit(StrEnum):
@@ -110,6 +132,10 @@ class BatchSource(Protocol):
 def count_samples(data: Any) -> int:
     """The length of the first tensor, for a loader that batches by itself."""
     return next((len(tensor) for tensor in tensors_in(data) if tensor.dim()), 1)
+
+
+def label_of(index: Any) -> str:
+    return str(index if type(index) is int else plain_index(index))
 
 
 def plain_index(index: Any) -> Any:

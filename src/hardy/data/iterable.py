@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader
 from hardy import seeds
 from hardy.data import order
 from hardy.data.batch import Batch, Drop, Layout, Loaded, MicroBatch, count_samples
+from hardy.data.divisible import DivisibleRows, has_one_row_per_sample, select_rows
+from hardy.data.drops import Drops
 from hardy.data.fingerprint import Fingerprint, fingerprint
 from hardy.data.sample_reader import base_seed
 from hardy.data.stream_loader import Lane, StreamLoader
@@ -25,9 +27,9 @@ from hardy.distributed.context import RunContext
 from hardy.distributed.placement import DataRank
 from hardy.errors import HardyError, StopTraining, UsageError
 from hardy.faults.classification import Classifier
+from hardy.faults.failures import Failure
 from hardy.faults.skip_log import SkipLog
 from hardy.progress import Phase
-from hardy.rundir.events import DropEvent, EventKind
 from hardy.transfers import copy_for_upload
 
 _NO_PART = StreamPart(0, [], [], None, True)
@@ -36,6 +38,12 @@ _NO_PART = StreamPart(0, [], [], None, True)
 def _start(workers: int, carried: Sequence[Any] = ()) -> dict[str, Any]:
     lanes = [vars(Lane(carried=own)) for own in carried or [None] * (workers or 1)]
     return {"workers": workers, "turn": 0, "lanes": lanes, "has_base_seed": True}
+
+
+def _place(number: int, position: Any) -> int:
+    """A sample's place in the epoch, from its number in the lane that has just had its turn."""
+    lanes: int = len(position["lanes"])
+    return number * lanes + int(position["turn"] - 1) % lanes
 
 
 def _first_data(part: StreamPart) -> Any:
@@ -59,7 +67,9 @@ class IterableSource:
         self.position: Any = _start(loader.num_workers)
         self.advance = layout.advance
         self._name, self._loader, self._pad, self._context = name, loader, pad, context
-        self._skip_log = skip_log
+        self._shard = data_rank.rank if layout.sharded else None
+        self._drops = Drops(name, context, skip_log, self._shard)
+        self._is_divisible = not pad and has_one_row_per_sample(loader.collate_fn, loader.batch_size)
         self._own, self._data_rank = data_rank, DataRank() if layout.sharded else data_rank
         self._stream = StreamLoader(name, loader, context, classify, data_rank.rank * layout.sharded)
         self._workers = self._stream.workers
@@ -117,7 +127,16 @@ class IterableSource:
                 numbers = [number for *_, numbers in part.kept for number in numbers]
                 load = partial(self._load, part, epoch, position)
                 preview = partial(_first_data, part)
-                yield Batch(samples, numbers, load, position=position, peek_next=self._peek, preview=preview)
+                divide = partial(self._divide, part, epoch, position) if self._is_divisible else None
+                yield Batch(
+                    samples,
+                    numbers,
+                    load,
+                    position=position,
+                    peek_next=self._peek,
+                    preview=preview,
+                    divide=divide,
+                )
         finally:
             self._next_pending = None
             if not self._loader.persistent_workers:
@@ -214,36 +233,49 @@ class IterableSource:
                 yield part, position_now()
         yield _NO_PART, position_now()
 
-    def _record_drops(self, part: StreamPart, epoch: int, position: Any) -> list[Drop]:
-        pass_number = epoch if self._name == "train" else self._context.progress.step
-        shard, lanes = self._own.rank if self.layout.sharded else None, len(position["lanes"])
-        drops = []
-        for number, failure in part.dropped:
-            place = number * lanes + (position["turn"] - 1) % lanes
-            label = str(place) if shard is None else f"{place} of rank {shard}"
-            drops.append(Drop(label, replace(failure, traceback="")))
-            if place not in self._skip_log.dropped(self._name, pass_number):
-                event = DropEvent.about(
-                    failure,
-                    EventKind.SAMPLE_DROPPED,
-                    f"Dropped sample {number} of the {self._name} stream: {failure.summary}",
-                    loader=self._name,
-                    indices=[number],
-                    error_kind=failure.kind,
-                    summary=failure.summary,
-                    shard=shard,
-                    pass_number=pass_number,
-                    position=place,
-                )
-                self._context.recorder.record(event)
-                self._skip_log.drop_sample(event.decision)
-        return drops
-
     def _load(self, part: StreamPart, epoch: int, position: Any, pieces: int) -> Loaded:
-        loaded = Loaded([], self._record_drops(part, epoch, position) if part.dropped else [])
+        pass_number, micro_batches = self._drops.pass_number(epoch), self._micro_batches(part)
+        for number, failure in part.dropped:
+            if (place := _place(number, position)) not in self._drops.of_pass(pass_number):
+                self._drops.record(place, number, pass_number, failure, is_stream=True)
+        if not self._drops.of_pass(pass_number):
+            return Loaded(micro_batches, [])
+        loaded = Loaded([], [self._drop(number, position, failure) for number, failure in part.dropped])
+        for micro in micro_batches:
+            places = [_place(number, position) for number in micro.indices]
+            known = map(self._drops.of_pass(pass_number).get, places)
+            # One that the stream failed to give in an earlier attempt is here after all, and may be used.
+            by_steps = {row: drop for row, drop in enumerate(known) if drop and drop.part is not None}
+            loaded.drops.extend(
+                self._drop(micro.indices[row], position, drop.failure, drop.part or 0)
+                for row, drop in by_steps.items()
+            )
+            left_out = {row for row in by_steps if self._drops.is_left_out(places[row], pass_number)}
+            if rows := [row for row in range(len(places)) if row not in left_out]:
+                loaded.micro_batches.append(select_rows(micro, rows) if left_out else micro)
+        return loaded
+
+    def _drop(self, number: int, position: Any, failure: Failure, part: int = 0) -> Drop:
+        place = _place(number, position)
+        label = str(place) if self._shard is None else f"{place} of rank {self._shard}"
+        return Drop(label, replace(failure, traceback=""), part=part)
+
+    def _micro_batches(self, part: StreamPart) -> list[MicroBatch]:
+        micro_batches = []
         fresh = copy_for_upload if self._context.device.type == "cuda" else copy.deepcopy
         for data, size, slot, numbers in part.kept:
             size = size if self._loader.batch_size or not size else count_samples(data)
             slot = slot * self._own.ranks + self._own.rank if self.layout.sharded else slot
-            loaded.micro_batches.append(MicroBatch(fresh(data), size, slot, numbers))
-        return loaded
+            micro_batches.append(MicroBatch(fresh(data), size, slot, numbers))
+        return micro_batches
+
+    def _divide(self, part: StreamPart, epoch: int, position: Any) -> list[DivisibleRows]:
+        return [
+            DivisibleRows(
+                micro,
+                [_place(number, position) for number in micro.indices],
+                self._drops,
+                self._drops.pass_number(epoch),
+            )
+            for micro in self._load(part, epoch, position, 1).micro_batches
+        ]

@@ -1,7 +1,7 @@
 """The batches of a loader with a map-style dataset."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, count, islice
@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from hardy import seeds
 from hardy.data import order
 from hardy.data.batch import Batch, Layout, Loaded, MicroBatch, Unit, count_samples
+from hardy.data.divisible import DivisibleTask
 from hardy.data.partition import Slot, cut, split_batches, split_in_pairs, split_samples
 from hardy.data.sample_reader import Task
 from hardy.data.sample_retries import SampleLoader, epoch_key
@@ -80,9 +81,7 @@ class MapStyleSource:
         self._samples.workers.stop()
 
     def batches(self, epoch: int, cursor: int) -> Generator[Batch, None, None]:
-        key = self._key(epoch)
-        # Validation has no epochs: the same seeds every time, and its own skips each time.
-        pass_number = epoch if self._name == "train" else self._context.progress.step
+        key, pass_number = self._key(epoch), self._samples.drops.pass_number(epoch)
         plans, ahead = self._plan(epoch, cursor), deque[_Planned]()
         under_way, can_be_cut = 0, not self._pad and not self._is_unbatched
         peek_next = partial(self._peek, ahead)
@@ -99,11 +98,17 @@ class MapStyleSource:
                     planned = self._with_other_shards(planned)
                 if planned is None:
                     return
-                indices = list(chain.from_iterable([slot.indices for slot in planned.slots]))
-                load = partial(self._load, planned, epoch, key, pass_number)
-                regroup = partial(self._regroup, planned) if can_be_cut and self._by_sample else None
-                preview = partial(self._preview, planned)
-                yield Batch(planned.samples, indices, load, can_be_cut, None, peek_next, preview, regroup)
+                yield Batch(
+                    planned.samples,
+                    list(chain.from_iterable([slot.indices for slot in planned.slots])),
+                    partial(self._load, planned, epoch, key, pass_number),
+                    can_be_cut,
+                    peek_next=peek_next,
+                    preview=partial(self._preview, planned),
+                    regroup=partial(self._regroup, planned) if can_be_cut and self._by_sample else None,
+                    divide=None if self._pad else partial(self._divide, planned, epoch, key, pass_number),
+                    wait_for_storage=partial(self._wait_for_storage, planned),
+                )
         finally:
             if not self._loader.persistent_workers:  # New ones see what the hooks did to the dataset.
                 self.close()
@@ -125,9 +130,27 @@ class MapStyleSource:
         """An earlier micro-batch's data, or None if it fails. Call it while no epoch is being read."""
         workers = self._samples.workers
         try:
-            return workers.result(workers.submit(task, 0)).data
+            return workers.run(task, 0).data
         finally:
             self.close()
+
+    def _divide(self, planned: _Planned, epoch: int, key: int, pass_number: int) -> list[DivisibleTask]:
+        every = [
+            DivisibleTask(
+                self._samples,
+                Task(epoch, key, slot.positions, slot.indices),
+                slot.number,
+                lane,
+                pass_number,
+                self._is_unbatched,
+            )
+            for lane, slot in enumerate(planned.slots, planned.first_lane)
+        ]
+        return [divisible for divisible in every if divisible.indices]
+
+    def _wait_for_storage(self, planned: _Planned, apart_from: Container[str], seed: int) -> None:
+        if planned.tasks:
+            self._samples.wait_for_storage(planned.tasks[0], planned.first_lane, apart_from, seed)
 
     def _regroup(self, planned: _Planned) -> None:
         if planned.in_pairs is not None:

@@ -1,9 +1,10 @@
 """Turning indices into a batch, in a worker or in the main process. It only reports what went wrong."""
 
 import pickle
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -13,7 +14,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate,
 from hardy import seeds
 from hardy.data.collate_errors import find_unbatchable
 from hardy.data.sample_seeds import SampleSeeds, Seed
-from hardy.faults.classification import is_out_of_handles, may_be_outage, text_of
+from hardy.faults.classification import Origin, is_out_of_handles, likely_origin, may_be_outage, text_of
 from hardy.faults.failures import ErrorKind, Failure
 
 WHOLE_BATCH = -1
@@ -38,6 +39,17 @@ class Task(NamedTuple):
     positions: Sequence[int]
     indices: Sequence[Any]
     mode: Mode = Mode.LOAD
+    doubtful: Sequence[int] = ()
+    """The offsets of samples that have failed before. If they do again, the batch is made without them."""
+
+    def only(self, offsets: Sequence[int], mode: Mode) -> "Task":
+        positions, indices = [self.positions[o] for o in offsets], [self.indices[o] for o in offsets]
+        return Task(self.epoch, self.key, positions, indices, mode)
+
+    def has_same_samples(self, other: "Task") -> bool:
+        return self.indices is other.indices or (
+            self.positions == other.positions and repr(self.indices) == repr(other.indices)
+        )
 
     def worker_seed(self, worker_id: int) -> int:
         return base_seed(self.key) + worker_id
@@ -54,6 +66,7 @@ class SampleError:
     """The sample's place in its task, or `WHOLE_BATCH`, or `IDLE` if the worker had no task."""
     failure: Failure
     exception: BaseException | None = None
+    time: float = field(default_factory=time.monotonic)
 
     @staticmethod
     def of(offset: int, exception: BaseException) -> "SampleError":
@@ -68,8 +81,26 @@ class SampleError:
     def may_be_outage(self) -> bool:
         return self.kind is ErrorKind.HANG or (self.exception is not None and may_be_outage(self.exception))
 
+    @property
+    def is_about_storage(self) -> bool:
+        return self.origin is Origin.IO or getattr(self.exception, "errno", None) is not None
+
+    @property
+    def origin(self) -> Origin:
+        if self.exception is not None:
+            return likely_origin(self.exception)
+        return Origin.IO if self.kind is ErrorKind.HANG else Origin.UNKNOWN
+
+    def is_like(self, other: "SampleError") -> bool:
+        return self.failure.signature == other.failure.signature or self.origin is other.origin is Origin.IO
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return SampleError, (self.offset, self.failure, self.exception and _Portable(self.exception))
+        return SampleError, (
+            self.offset,
+            self.failure,
+            self.exception and _Portable(self.exception),
+            self.time,
+        )
 
 
 class _Portable:
@@ -101,6 +132,8 @@ def _revive(data: bytes | None, kind: Any, text: str, cause: BaseException | Non
 class Reply(NamedTuple):
     data: Any = None
     errors: Sequence[SampleError] = ()
+    left_out: Sequence[SampleError] = ()
+    """The doubtful samples that the data lacks."""
 
 
 class Reader(Protocol):
@@ -147,6 +180,8 @@ class SampleReader:
 
     def read(self, task: Task, mark: Mark) -> Reply:
         self.set_epoch(task.epoch)
+        if task.doubtful:
+            return self._read_around_doubtful(task, mark)
         together = self._loads_together and task.mode is Mode.LOAD
         samples, errors = self._load_together(task, mark) if together else self._load_each(task, mark)
         if errors or task.mode is Mode.PROBE:
@@ -158,6 +193,21 @@ class SampleReader:
             return Reply(self._collate(task, samples))
         except Exception as error:
             return Reply(errors=[SampleError.of(WHOLE_BATCH, error)])
+
+    def _read_around_doubtful(self, task: Task, mark: Mark) -> Reply:
+        """Leave out known bad samples here, which spares the training thread a second request."""
+        left_out = self._read_only(task, task.doubtful, Mode.PROBE, mark).errors
+        failed = {error.offset for error in left_out}
+        kept = [offset for offset in range(len(task.indices)) if offset not in failed]
+        reply = self._read_only(task, kept, Mode.LOAD, mark) if kept else Reply()
+        return reply._replace(left_out=left_out)
+
+    def _read_only(self, task: Task, offsets: Sequence[int], mode: Mode, mark: Mark) -> Reply:
+        def in_task(offset: int) -> int:
+            return offset if offset < 0 else offsets[offset]
+
+        reply = self.read(task.only(offsets, mode), lambda offset: mark(in_task(offset)))
+        return Reply(reply.data, [replace(error, offset=in_task(error.offset)) for error in reply.errors])
 
     def _collate(self, task: Task, samples: Any) -> Any:
         if self._collate_fn is not default_collate:
@@ -191,7 +241,8 @@ class SampleReader:
         return samples, errors
 
     def _load_seeded(self, task: Task, mark: Mark, seed: Seed | None) -> tuple[list[Any], list[SampleError]]:
-        samples, errors, key, held = [], [], task.key, self._held
+        samples, errors, key = [], [], task.key
+        held = None if task.mode is Mode.PROBE else self._held
         load = self._load_alone if self._loads_together else self.dataset.__getitem__
         for offset, (position, index) in enumerate(zip(task.positions, task.indices, strict=True)):
             mark(offset)

@@ -1,6 +1,5 @@
 """Getting the parts of a stream from its workers: under which seeds, and what to do when one fails."""
 
-import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +8,16 @@ from torch.utils.data import DataLoader
 from hardy import seeds
 from hardy.data.adapters import WrappedLoader
 from hardy.data.outage import Outage, pause_before_retry
-from hardy.data.sample_reader import base_seed
+from hardy.data.sample_reader import SampleError, base_seed
 from hardy.data.stream_reader import StreamPart, StreamReader, StreamTask
 from hardy.data.workers import PendingBatch, Workers
 from hardy.distributed.context import RunContext
 from hardy.distributed.placement import DataRank
 from hardy.errors import Failed, HardyError
-from hardy.faults.classification import Action, Classifier, choose_action
+from hardy.faults import patience
+from hardy.faults.classification import Action, Classifier, Origin, choose_action
 from hardy.faults.failures import ErrorKind
+from hardy.faults.patience import Extent
 from hardy.rundir.events import Event, EventKind
 
 
@@ -47,6 +48,7 @@ class StreamLoader:
         self._reader = StreamReader(loader)
         self.workers = Workers(self._reader, loader, context, self._in_first_epoch)
         self._seeded_alike: tuple[str, ...] | None = None
+        self._has_worked = False
 
     def close(self) -> None:
         self.workers.stop()
@@ -102,7 +104,7 @@ class StreamLoader:
 
     def _answer(self, pending: PendingBatch, **on_retry: Any) -> Any:
         """A stream that has raised cannot continue past the bad sample, so it is opened again."""
-        context, began, outage, tries = self._context, time.monotonic(), None, 0
+        context, outage, tries = self._context, None, 0
         while errors := (reply := self.workers.result(pending)).errors:
             error, tries = errors[0], tries + 1
             if isinstance(error.exception, HardyError):
@@ -118,16 +120,15 @@ class StreamLoader:
                 )
                 message = f"Opening the {self._name} stream again: {error.failure.summary}"
                 context.recorder.record(Event.about(error.failure, kind, message, loader=self._name))
-                pause_before_retry(context.activity, tries)
+                pause_before_retry(context.activity, tries, error.time)
             elif error.kind is ErrorKind.OUT_OF_HANDLES:
                 raise Failed(
                     f"The {self._name} stream's workers are out of shared memory or file descriptors. Raise that "
                     f"limit, or lower prefetch_factor.\n{error.failure.full_text}"
                 )
-            elif may_retry and error.may_be_outage:
-                outage = outage or Outage(context, error.failure, began)
-                outage.wait()
-            else:
+            elif not may_retry or not self._pause_for_outage(
+                outage := outage or Outage(context, f"Reading the {self._name} stream"), error, pending.lane
+            ):
                 raise Failed(
                     f"The {self._name} stream keeps failing at its micro-batch {pending.task.first}, and a stream "
                     f"cannot be read past an error. Have it yield None for a bad sample.\n{error.failure.full_text}"
@@ -135,4 +136,26 @@ class StreamLoader:
             if error.kind is ErrorKind.WORKER_INIT:
                 self.close()
             pending = self.workers.submit(pending.task._replace(**on_retry), pending.lane)
+        self._has_worked = True
         return reply.data
+
+    def _pause_for_outage(self, outage: Outage, error: SampleError, lane: int) -> bool:
+        """Returns False if the error is the stream's own. No other sample can be tried, so its class has to tell."""
+        has_worked = self._has_worked or self._context.progress.step > 0
+        is_storage = (
+            error.may_be_outage or error.origin is Origin.IO or (has_worked and error.is_about_storage)
+        )
+        origin = Origin.IO if is_storage else error.origin
+        seconds = patience.seconds_for_sample(
+            origin, Extent.MANY, self._context.settings.faults.outage_timeout
+        )
+        if is_storage and outage.has_lasted(seconds):
+            raise outage.giving_up(error.failure)
+        if outage.has_lasted(seconds) or not (is_storage or has_worked):
+            return False
+        if stop := self._context.stops.pending():
+            raise stop
+        outage.pause(error.failure, seconds)
+        if outage.wants_fresh_worker:
+            self.workers.restart(lane)
+        return True

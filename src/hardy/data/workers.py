@@ -133,6 +133,9 @@ class Workers:
                     self._receive(number)
         return pending.reply if pending.pinned is None else Reply(pending.pinned.result())
 
+    def run(self, task: Any, lane: int) -> Reply:
+        return self.result(self.submit(task, lane))
+
     def peek(self, pending: PendingBatch) -> Any:
         """The data that `result` will give, if a worker has sent it. A failure waits for `result`."""
         while (
@@ -155,6 +158,11 @@ class Workers:
     def resize(self, count: int) -> None:
         self.stop()
         self.count = count
+
+    def restart(self, lane: int) -> None:
+        """End this lane's worker, so that a new one gets its tasks."""
+        if self.count and lane % self.count in self._workers:
+            self._stop_worker(lane % self.count, gently=True)
 
     def stop(self) -> None:
         """End the workers. Batches that are still wanted will be sent to new ones."""

@@ -31,6 +31,8 @@ class Activity:
         self.first_step_seconds: float | None = None
         self.step_seconds = self.save_seconds = 0.0
         """The slowest recent step, and the slowest recent save from its start until it was durable."""
+        self.is_in_hook = False
+        """For the hooks of every step. They get a hook's timeout, without the heartbeats that announce a slow phase."""
         self.unvoted_error: UnvotedError | None = None
         self._watched: Container[Phase] = ()
         self._on_watched: Callable[[], None] = lambda: None

@@ -267,7 +267,7 @@ class Watchdog:
         self._send_heartbeat(*self._choose_timeout(is_stalled=False))
 
     def _choose_timeout(self, is_stalled: bool) -> tuple[TimeoutClass, float]:
-        phase, stack = self._activity.phase, []
+        phase, stack = Phase.HOOK if self._activity.is_in_hook else self._activity.phase, []
         if is_stalled:
             frames = traceback.walk_stack(sys._current_frames().get(self._training_thread))
             stack = [frame.f_code.co_filename for frame, _ in frames]

@@ -5,7 +5,7 @@ off it. It never goes below 0, so a long healthy past does not excuse a burst of
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from hardy.faults.failures import ErrorKind, Failure
 from hardy.text import abbreviate
@@ -20,6 +20,17 @@ _MOST_CAUSES, _MOST_EXAMPLES = 100, 8
 
 def next_debt(debt: float, skipped: int, seen: int, fraction: float) -> float:
     return max(0.0, debt + skipped - fraction * seen)
+
+
+def count_faults(new: Set[str], known: Set[str], most_in_all: float) -> int:
+    """What newly dropped samples add to the debt.
+
+    Consecutive indices are one damaged shard, and count once, as long as the whole dataset's budget holds them.
+    """
+    if len(new) + len(known) > most_in_all:
+        return len(new)
+    before = (str(int(label) - 1) if label.isdecimal() else None for label in new)
+    return sum(label not in new and label not in known for label in before)
 
 
 def is_over(debt: float, seen_in_all: int, fraction: float, window: int) -> bool:

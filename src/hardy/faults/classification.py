@@ -18,6 +18,14 @@ class Action(StrEnum):
     STOP = "stop"
 
 
+class Origin(StrEnum):
+    """What an error reads like. That decides how long hardy waits for it to pass."""
+
+    BUG = "bug"
+    UNKNOWN = "unknown"
+    IO = "io"
+
+
 class GpuUnavailable(RuntimeError):
     """CUDA cannot start on a GPU that torch has counted."""
 
@@ -39,6 +47,15 @@ _OUT_OF_HANDLES = re.compile(
 )
 _SINGLE_SAMPLE = re.compile(r"Expected more than 1 value per channel")
 _OUTAGE_NAME = re.compile(r"Timeout|Connection|Unavailable|Throttl")
+_OUTAGE_NUMBERS = {
+    *(errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ENOTCONN, errno.ENODEV, errno.ENXIO),
+    *(errno.ENETDOWN, errno.ENETUNREACH, errno.ENETRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+}
+_OUTAGE_TEXT = re.compile(
+    r"(?i)timed out|connection (reset|refused|aborted|closed)|(service|temporarily) unavailable|stale file handle"
+    r"|input/output error|name resolution|network.(connection|is unreachable)|too many requests|slow ?down"
+    r"|bad gateway|gateway time|server (error|disconnected)"
+)
 
 
 def choose_action(error: BaseException, classify: Classifier) -> Action:
@@ -100,6 +117,16 @@ def may_be_outage(error: BaseException) -> bool:
         or _OUTAGE_NAME.search(type(link).__name__)
         for link in _chain(error)
     )
+
+
+def likely_origin(error: BaseException) -> Origin:
+    """Many libraries raise a plain OSError for a damaged file, so I/O is told by its number, class name or text."""
+    for link in _chain(error):
+        has_number = isinstance(link, OSError) and link.errno in _OUTAGE_NUMBERS
+        has_name = any(_OUTAGE_NAME.search(kind.__name__) for kind in type(link).__mro__)
+        if has_number or has_name or _OUTAGE_TEXT.search(text_of(link)):
+            return Origin.IO
+    return Origin.BUG if is_likely_bug(error) else Origin.UNKNOWN
 
 
 def is_permanent(error: OSError) -> bool:

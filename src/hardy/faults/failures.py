@@ -3,6 +3,7 @@
 import re
 import traceback
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from hardy.faults.classification import text_of
@@ -75,9 +76,16 @@ class Failure:
         """The summary with its numbers and paths masked, so that repeats can be grouped. Shapes are kept."""
         return _VARYING.sub(lambda match: match.group(1) or "#", self.summary)
 
+    @cached_property
+    def signature(self) -> str:
+        """The kind, class and line of the error. It is the same for all samples and batch sizes, unlike the message."""
+        frames = _FRAME.findall(self.traceback) if self.kind is ErrorKind.EXCEPTION else []
+        return f"{self.kind} {self.summary.partition(':')[0]} {frames[-1:]}"
+
     @property
     def full_text(self) -> str:
         return self.traceback or self.summary
 
 
+_FRAME = re.compile(r'File "([^"]*)", line (\d+)')
 _VARYING = re.compile(r"(\[[\d, ]*\])|0x[0-9a-f]+|'[^' ]*/[^']*'|(?<![A-Za-z\d])\d+")

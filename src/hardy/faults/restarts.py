@@ -1,11 +1,54 @@
-"""The restart policy of the ranks: recognising a batch that kills the process, and a crash loop."""
+"""The restart policy of the ranks: how earlier attempts ended, and recognising a crash loop."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hardy.errors import RunState
 from hardy.faults.failures import AlarmKind
+from hardy.records import StrEnum
+
+
+@dataclass(frozen=True)
+class BatchId:
+    step: int
+    loader: str = "train"
+    turn: int = 0
+    """Which batch of a validation."""
+
+
+class Stage(StrEnum):
+    """What an attempt was doing with a batch."""
+
+    FIRST = "first"
+    PROBE = "probe"
+    """Trying some of its samples alone."""
+    CLEARED = "cleared"
+    """Restarting, since all those tries have worked."""
+    LAST = "last"
+    """Running it after a search. One more death, and it is skipped."""
+
+
+@dataclass(frozen=True)
+class Suspects:
+    """The samples of one rank from one position to another."""
+
+    rank: int
+    first: int
+    last: int
+
+    def hold(self, rank: int, position: int) -> bool:
+        return rank == self.rank and self.first <= position <= self.last
+
+
+@dataclass(frozen=True)
+class InFlight:
+    batch: BatchId
+    stage: Stage = Stage.FIRST
+    suspects: Suspects | None = None
+
+    @property
+    def has_one_suspect(self) -> bool:
+        return self.suspects is not None and self.suspects.first == self.suspects.last
 
 
 @dataclass(frozen=True)
@@ -20,13 +63,18 @@ class Attempt:
     reason: str
     ended_at_step: int | None
     alarm: AlarmKind | None
-    died_in_step: int | None
-    """Set if it crashed during a step whose batch may be the cause."""
+    died_in: InFlight | None
+    """Set if it crashed during a batch that may be the cause."""
     updates_at_start: int | None
     seconds: float
     first_step_seconds: float
     crash_traceback: str = ""
     """The signal and the stack, if a rank crashed in native code."""
+    culprit: int | None = None
+
+    @property
+    def has_hung(self) -> bool:
+        return self.alarm in (AlarmKind.HANG, AlarmKind.NO_HEARTBEAT)
 
     @property
     def is_final(self) -> bool:
@@ -40,41 +88,15 @@ def most_attempts_without_progress(retries: int) -> int:
 
 
 def without_progress(attempts: Sequence[Attempt], updates: int) -> list[Attempt]:
-    """The latest attempts that left the run no further than `updates`. The count restarts after a final one."""
+    """The latest attempts that left the run no further than `updates`.
+
+    The count restarts after a final one, and after one that has found a bad sample. The skip budget limits those.
+    """
     stalled: list[Attempt] = []
     for attempt in reversed(attempts):
         if attempt.is_final or (attempt.updates_at_start is not None and attempt.updates_at_start < updates):
             break
+        if attempt.died_in is not None and attempt.died_in.has_one_suspect:
+            break
         stalled.insert(0, attempt)
     return stalled
-
-
-@dataclass(frozen=True)
-class FatalSteps:
-    """Steps at which earlier attempts died."""
-
-    deaths: Counter[int]
-    causes: dict[int, str]
-    hung: frozenset[int]
-    poisoned: frozenset[int]
-    """Those that have killed so many attempts that they are skipped."""
-
-    @classmethod
-    def of(cls, attempts: Sequence[Attempt], retries: int) -> "FatalSteps":
-        deaths: Counter[int] = Counter()
-        stuck: Counter[int] = Counter()
-        causes, hung = {}, set()
-        for attempt in reversed(attempts):
-            if attempt.is_final:
-                break
-            if (step := attempt.died_in_step) is not None:
-                deaths[step] += 1
-                stuck[step] += attempt.alarm is AlarmKind.BLOCKED
-                causes[step] = attempt.cause
-                if attempt.alarm in (AlarmKind.HANG, AlarmKind.NO_HEARTBEAT):
-                    hung.add(step)
-            elif attempt.alarm is AlarmKind.HANG and attempt.ended_at_step is not None:  # Such as a GPU's.
-                hung.add(attempt.ended_at_step)
-        # An exception that recurs is stronger evidence than a death, which may have come from outside.
-        poisoned = {step for step in deaths if deaths[step] > max(retries, 2) or stuck[step] >= 2}
-        return cls(deaths, causes, frozenset(hung), frozenset(poisoned))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hardy.faults.failures import Failure
 
@@ -19,6 +19,9 @@ class DroppedSample:
     is_quarantined: bool = False
     shard: int | None = None
     """The data-parallel rank, if each has data of its own."""
+    step: int = 0
+    part: int | None = None
+    """If it could be loaded and a step failed on it: which of the batch's updates. The earlier ones have used it."""
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,16 @@ class SkippedStep:
     """Which of the batch's updates. None for all."""
 
 
+def after_failure(drop: DroppedSample, failed_at: int) -> DroppedSample:
+    """Give a sample that a step failed on a new try, once a person has restarted the run and perhaps fixed it."""
+    is_lifted = drop.part is not None and drop.step < failed_at and not drop.failure.kind.is_fatal
+    return replace(drop, is_quarantined=False) if is_lifted else drop
+
+
 class SkipLog:
     def __init__(self, drops: Iterable[DroppedSample] = (), steps: Iterable[SkippedStep] = ()) -> None:
         self._dropped: defaultdict[tuple[str, int], dict[int, DroppedSample]] = defaultdict(dict)
-        self.quarantined: set[tuple[str, str]] = set()
-        """The loader and label of each sample that must never be loaded again."""
+        self._quarantined: defaultdict[str, dict[str, int]] = defaultdict(dict)
         self._steps = set(steps)
         for drop in drops:
             self.drop_sample(drop)
@@ -40,11 +48,19 @@ class SkipLog:
     def drop_sample(self, drop: DroppedSample) -> None:
         self._dropped[drop.loader, drop.pass_number][drop.position] = drop
         if drop.is_quarantined:
-            self.quarantined.add((drop.loader, drop.label))
+            self.quarantine(drop.loader, drop.label, drop.step)
 
     def dropped(self, loader: str, pass_number: int) -> Mapping[int, DroppedSample]:
         """The samples dropped from one pass, by position."""
         return self._dropped.get((loader, pass_number), {})
+
+    def quarantine(self, loader: str, label: str, step: int) -> None:
+        known = self._quarantined[loader]
+        known[label] = min(step, known.get(label, step))
+
+    def quarantined(self, loader: str) -> Mapping[str, int]:
+        """By label, the step after which a sample is not loaded again. Redone steps before that still use it."""
+        return self._quarantined[loader]
 
     def skip_step(self, step: int, part: int | None = None) -> None:
         self._steps.add(SkippedStep(step, part))

@@ -13,12 +13,12 @@ from hardy.data.adapters import WrappedLoader, as_data_loader
 from hardy.data.batch import BatchSource, Layout
 from hardy.data.sources import BatchSources
 from hardy.distributed.context import RunContext
-from hardy.distributed.placement import DataRank
 from hardy.errors import UsageError
 from hardy.faults.skip_log import SkipLog
 from hardy.loop.adjustments import Adjustments
 from hardy.loop.epoch_hooks import EpochHooks
 from hardy.loop.evaluation import Evaluator
+from hardy.loop.fatal_batches import FatalBatches
 from hardy.loop.modes import describe_trained_in_eval, train_pretrained_parts
 from hardy.loop.spec import TrainerSpec
 from hardy.loop.spec_checks import check_returns, check_signatures, unsupported_hooks
@@ -26,6 +26,7 @@ from hardy.loop.unsaved_warnings import UnsavedWarnings
 from hardy.parallel.strategy import Strategy
 from hardy.progress import Phase
 from hardy.rundir.events import notice
+from hardy.rundir.in_flight import InFlightStep
 from hardy.state.attributes import PLAIN_DICTS, Attributes
 from hardy.state.lock import StateLock
 from hardy.state.registry import StateRegistry
@@ -147,15 +148,22 @@ def build(
 
 
 def make_evaluator(
-    spec: TrainerSpec, context: RunContext, built: Built, data_rank: DataRank, skip_log: SkipLog
+    spec: TrainerSpec,
+    context: RunContext,
+    built: Built,
+    strategy: Strategy,
+    skip_log: SkipLog,
+    fatal: FatalBatches | None = None,
 ) -> Evaluator:
+    """Without `fatal`, as outside a run, a death is not traced to its batch."""
     return Evaluator(
         context,
         built.val_sources,
         spec.validation_step,
         state=built.state,
         precision=built.precision,
-        data_rank=data_rank,
+        strategy=strategy,
+        fatal=fatal or FatalBatches(context, strategy, (), InFlightStep(None, 0)),
         view=spec.view,
         classify=spec.classify_error,
         skip_log=skip_log,

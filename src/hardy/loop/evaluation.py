@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count, islice
 from time import perf_counter
 from typing import Any, NamedTuple, NoReturn
@@ -12,12 +13,17 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from hardy import seeds
-from hardy.data.batch import Batch, BatchSource, MicroBatch
+from hardy.data.batch import Batch, BatchSource, Divisible, MicroBatch, plain_index
 from hardy.distributed.context import RunContext
-from hardy.distributed.placement import DataRank
-from hardy.errors import Failed, HardyError, StopTraining
+from hardy.errors import HardyError, StopTraining
 from hardy.faults.classification import Action, Classifier
+from hardy.faults.deaths import Remedy
+from hardy.faults.failures import ErrorKind, Failure
+from hardy.faults.restarts import BatchId
+from hardy.faults.search import separate
 from hardy.faults.skip_log import SkipLog
+from hardy.loop.fatal_batches import FatalBatches
+from hardy.parallel.strategy import Strategy
 from hardy.progress import Phase
 from hardy.rundir.events import Event, EventKind
 from hardy.state.entry import Undo
@@ -29,6 +35,7 @@ from hardy.step.precision import Precision
 from hardy.step.retries import step_event
 from hardy.step.view import TrainerView
 from hardy.step.vote import StepReport, Vote
+from hardy.step.waiting import Waiting
 from hardy.transfers import Readback
 
 
@@ -51,6 +58,7 @@ class Evaluation:
     """Samples left out."""
     new_bad_samples: set[str] = field(default_factory=set)
     had_errors: bool = False
+    was_divided: bool = False
 
 
 class Evaluator:
@@ -62,14 +70,17 @@ class Evaluator:
         *,
         state: StateRegistry,
         precision: Precision,
-        data_rank: DataRank,
+        strategy: Strategy,
+        fatal: FatalBatches,
         view: TrainerView,
         classify: Classifier,
         skip_log: SkipLog,
     ) -> None:
         self.sources = sources
         self._context, self._step, self._state, self._precision = context, step, state, precision
-        self._data_rank, self._view, self._classify, self._skip_log = data_rank, view, classify, skip_log
+        self._view, self._classify, self._skip_log = view, classify, skip_log
+        self._strategy, self._data_rank, self._has_collectives = strategy, strategy.data_rank, False
+        self._fatal, self._waiting = fatal, Waiting(context, "The validation step", fatal.in_flight)
         self._vote, self._usual_seconds = Vote(context), 0.0
         self._unrecorded = UnrecordedValues(context.recorder)
 
@@ -89,7 +100,8 @@ class Evaluator:
         self, name: str, source: BatchSource, result: Evaluation, may_stop: Callable[[], bool]
     ) -> None:
         terms: Terms = defaultdict(list)
-        budget, lost, seen, succeeded = SkipBudget(name, self._context, self._skip_log), 0, 0, False
+        budget = SkipBudget(name, self._context, self._skip_log, source.layout)
+        lost, seen, succeeded = 0, 0, False
         most, ranks = self._context.settings.validation.max_batches, self._data_rank.ranks
         with closing(source.batches(0, 0)) as batches:
             for turn, batch in enumerate(islice(batches, most and -(-most // ranks))):
@@ -102,13 +114,11 @@ class Evaluator:
                     if report.error is None:
                         budget.count_success()
                     else:
-                        budget.count_skip(report.error.failure, turn + 1)
+                        budget.count_skip(report.error, turn + 1)
                         self._record(EventKind.STEP_SKIPPED, "Skipped", report.error, name)
                         lost += len(report.error.indices)
-                    result.new_bad_samples |= budget.count_drops(
-                        report.drops, batch.samples, seen, source.layout.sharded
-                    )
-                except Failed as error:
+                    result.new_bad_samples |= budget.count_drops(report.drops, batch.samples, seen)
+                except HardyError as error:
                     self._revert_and_stop(error)
                 lost += len(report.drops)
                 succeeded |= report.weight > 0
@@ -123,7 +133,7 @@ class Evaluator:
             result.metrics[f"{name}/skipped"] = lost
             result.lost += lost
 
-    def _revert_and_stop(self, error: Failed) -> NoReturn:
+    def _revert_and_stop(self, error: HardyError) -> NoReturn:
         message = "This validation's skips were reverted: it will run again."
         self._context.recorder.record(Event(EventKind.SKIPS_REVERTED, message, rank=0), quiet=True)
         raise StopTraining(error)
@@ -131,43 +141,115 @@ class Evaluator:
     def _run_batch(
         self, name: str, batch: Batch, turn: int, is_wanted: bool, terms: Terms, result: Evaluation
     ) -> StepReport:
-        """Run one batch with retries. Only the ranks that failed retry, so that nothing is counted twice."""
-        own = StepReport()
+        which = BatchId(self._context.progress.step, name, turn)
+        if self._fatal.remedy(which) is Remedy.SKIP:
+            indices = plain_index(list(batch.indices)) if is_wanted else []
+            return self._vote(
+                StepReport(StepError(self._fatal.failure(which), self._context.peers.rank, indices))
+            )
+        self._fatal.begin(which, batch, partial(self._try, name, turn, defaultdict(list)))
+        report = self._run_with_retries(name, batch, turn, is_wanted, terms, result)
+        self._fatal.in_flight.set(None)
+        return report
+
+    def _run_with_retries(
+        self, name: str, batch: Batch, turn: int, is_wanted: bool, terms: Terms, result: Evaluation
+    ) -> StepReport:
+        """Only the ranks that failed retry, so that nothing is counted twice."""
+        own = report = StepReport()
+        can_divide, divides = batch.divide is not None, False
+        self._waiting.reset()
         for tries in count(1):
-            if is_wanted and (tries == 1 or own.error):
+            if divides and own.error:
+                own = self._attempt_in_pieces(name, batch, turn, terms, own)
+            elif is_wanted and (tries == 1 or own.error):
                 own = self._attempt(name, batch, turn, terms)
-            report = self._vote(own)
-            result.had_errors |= report.error is not None
-            if report.error and (stop_with := report.error.stop_with or report.stop):
+            last_error, report = report.error, self._vote(own)
+            if (error := report.error) is None:
+                if divides and last_error:
+                    result.was_divided = True
+                    self._waiting.note_lasting(last_error, was_a_sample=True)
+                return report
+            result.had_errors, divides = True, False
+            if stop_with := error.stop_with or report.stop:
                 raise StopTraining(stop_with)
-            if (
-                report.error is None
-                or report.error.action is Action.SKIP
-                or tries > self._context.settings.faults.retries
-            ):
+            if error.action is Action.SKIP:
                 break
-            self._record(EventKind.STEP_RETRIED, "Retrying", report.error, name)
+            if tries <= self._context.settings.faults.retries:
+                self._record(EventKind.STEP_RETRIED, "Retrying", error, name)
+            elif not self._waiting.pause(report, can_divide):
+                if not can_divide:
+                    break
+                can_divide, divides = (
+                    False,
+                    not any(self._context.peers.gather("alone", self._has_collectives)),
+                )
+        assert error is not None
+        self._waiting.note_lasting(error, was_a_sample=False)
         return report
 
     def _attempt(self, name: str, batch: Batch, turn: int, terms: Terms) -> StepReport:
-        report, micro, began = StepReport(), None, perf_counter()
-        metrics = self._state.metrics.backup(Undo.STEP)
+        report = StepReport()
         try:
             micro_batches, report.drops = batch.load(1)
-            for micro in micro_batches:
-                report.weight += self._evaluate(name, micro, turn, terms)
-            self._usual_seconds = max(perf_counter() - began, 0.9 * self._usual_seconds)
-        except Exception as exception:
-            if micro is None and not isinstance(exception, HardyError):
-                raise
-            self._view.log.take()
-            self._state.metrics.revert(metrics)  # The batch is tried again, and must count once.
-            indices = micro.indices if micro else ()
-            seconds = self._usual_seconds or 1 + perf_counter() - began
-            report.error = catch_step_error(exception, indices, seconds, self._context, self._classify)
+        except HardyError as error:
+            report.error = catch_step_error(
+                error, (), self._usual_seconds or 1, self._context, self._classify
+            )
+            return report
+        for micro in micro_batches:
+            report.error = report.error or self._try(name, turn, terms, micro)
+            report.weight += 0 if report.error else micro.size
         return report
 
-    def _evaluate(self, name: str, micro: MicroBatch, turn: int, terms: Terms) -> int:
+    def _attempt_in_pieces(
+        self, name: str, batch: Batch, turn: int, terms: Terms, failed: StepReport
+    ) -> StepReport:
+        """Evaluate ever smaller pieces, and drop the samples that remain. Each of the others is counted once."""
+        assert batch.divide is not None and failed.error is not None
+        report, failure = StepReport(), failed.error.failure
+
+        def probe(micro_batch: Divisible, _: Sequence[int], group: Sequence[int]) -> Failure | None:
+            if (piece := micro_batch.load(group)) is None:
+                return Failure(ErrorKind.EXCEPTION, "Could not be loaded apart from its batch")
+            error = self._try(name, turn, terms, piece)
+            self._context.activity.unvoted_error = None
+            report.weight += 0 if error else piece.size
+            return error.failure if error else None
+
+        try:
+            for micro_batch in batch.divide():
+                good, bad = separate(list(micro_batch.indices), failure, partial(probe, micro_batch))
+                if not good:
+                    return failed
+                for samples, found in bad:
+                    # Another error may come only from the size of the piece.
+                    is_certain = len(samples) == 1 and found.signature == failure.signature
+                    for position in samples:
+                        micro_batch.drop(position, found, is_certain and found.kind is ErrorKind.EXCEPTION)
+            report.drops = batch.load(1).drops
+        except HardyError as error:
+            report.error = catch_step_error(
+                error, (), self._usual_seconds or 1, self._context, self._classify
+            )
+        return report
+
+    def _try(self, name: str, turn: int, terms: Terms, micro: MicroBatch) -> StepError | None:
+        metrics, collectives = self._state.metrics.backup(Undo.STEP), self._strategy.count_collectives()
+        began = perf_counter()
+        try:
+            self._evaluate(name, micro, turn, terms)
+            self._usual_seconds = max(perf_counter() - began, 0.9 * self._usual_seconds)
+            return None
+        except Exception as exception:
+            self._view.log.take()
+            self._state.metrics.revert(metrics)  # The batch is tried again, and must count once.
+            seconds = self._usual_seconds or 1 + perf_counter() - began
+            return catch_step_error(exception, micro.indices, seconds, self._context, self._classify)
+        finally:
+            self._has_collectives |= self._strategy.count_collectives() != collectives
+
+    def _evaluate(self, name: str, micro: MicroBatch, turn: int, terms: Terms) -> None:
         context = self._context
         context.activity.enter(Phase.VALIDATION)
         place = turn * self._data_rank.ranks + micro.slot
@@ -182,7 +264,6 @@ class Evaluator:
         if micro.size:
             for metric, value in zip(output.values, values, strict=True):
                 terms[metric].append(Term(value, weight, micro.size, metric in output.per_sample))
-        return micro.size
 
     def _record(self, kind: EventKind, what: str, error: StepError, name: str) -> None:
         self._context.recorder.record(step_event(kind, what, error, name, self._context.progress.step))

@@ -13,12 +13,13 @@ from hardy.data.batch import Unit
 from hardy.data.sources import BatchSources
 from hardy.data.stream_reader import keeps_own_state
 from hardy.distributed.context import RunContext
-from hardy.errors import Failed, StopTraining, UsageError
+from hardy.errors import Failed, RunState, StopTraining, UsageError
 from hardy.faults.restarts import most_attempts_without_progress, without_progress
-from hardy.faults.skip_log import SkipLog
+from hardy.faults.skip_log import SkipLog, after_failure
 from hardy.loop.build import Built, build, make_evaluator, make_transactions, place_modules
 from hardy.loop.checkpoints import Checkpoints
 from hardy.loop.data_check import DataCheck
+from hardy.loop.fatal_batches import FatalBatches
 from hardy.loop.limits import is_complete
 from hardy.loop.owned_run import OwnedRun
 from hardy.loop.provenance import Provenance, report_changes
@@ -44,9 +45,11 @@ from hardy.rundir.events import Event, EventKind, notice
 from hardy.rundir.status import beat_seconds
 from hardy.rundir.storage import Folder
 from hardy.step.metrics import StepMetrics
+from hardy.step.sample_search import SampleSearch
 from hardy.step.skips import StepSkips
 from hardy.step.stepper import Stepper
 from hardy.step.vote import Vote
+from hardy.step.waiting import Waiting
 from hardy.text import abbreviate
 
 
@@ -55,8 +58,7 @@ def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
     context, plan, progress = run.context, run.plan, run.context.progress
     _refuse_crash_loop(context, plan)
     spec = make_spec(context, strategy, None if plan.is_new_run else plan.layout)
-    own_drops = (drop for drop in plan.dropped_samples if drop.shard in (None, strategy.data_rank.rank))
-    skip_log = SkipLog(own_drops, plan.skipped_steps)
+    skip_log = _open_skip_log(plan, strategy.data_rank.rank)
     sources = BatchSources(context, strategy.data_rank, spec.classify_error, skip_log)
     session.cleanup.callback(sources.close)
     built = build(spec, context, session.lock, sources, saved_layout=plan.layout, is_new_run=plan.is_new_run)
@@ -71,7 +73,8 @@ def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
     source = built.train_source
     assert source is not None
     hosts, provenance = context.peers.gather("hosts", node_name()), Provenance.of_this_job(context)
-    monitor = StepMonitor(context, plan, run.in_flight, skip_log, hosts)
+    fatal = FatalBatches(context, strategy, plan.attempts, run.in_flight)
+    monitor = StepMonitor(context, plan, fatal, skip_log, hosts)
     can_go_back = source.layout.unit is not Unit.STREAM_BATCHES or keeps_own_state(built.train_loader.dataset)
     batches = ReadAhead(context, source, built.state, monitor, can_go_back=can_go_back)
     data = DataCheck(context, source, built.train_loader, built.state, batches, built.adjustments)
@@ -92,6 +95,7 @@ def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
         strategy,
         saver=saver,
         monitor=monitor,
+        fatal=fatal,
         batches=batches,
         data=data,
         restorer=restorer,
@@ -136,13 +140,20 @@ def _refuse_crash_loop(context: RunContext, plan: ResumePlan) -> None:
     stalled = without_progress(plan.attempts, plan.updates)
     if len(stalled) < most_attempts_without_progress(context.settings.faults.retries):
         return
-    if steps := [attempt.died_in_step for attempt in stalled if attempt.died_in_step is not None]:
+    if steps := [attempt.died_in.batch.step for attempt in stalled if attempt.died_in is not None]:
         event = Event(EventKind.SKIPS_REVERTED, "Skipping steps did not help.", rank=0, step=min(steps))
         context.recorder.record(event, quiet=True)
     problem = (
         f"{len(stalled)} attempts in a row have made no progress. The first ended with:\n{stalled[0].reason}"
     )
     raise StopTraining(Failed(problem))
+
+
+def _open_skip_log(plan: ResumePlan, shard: int) -> SkipLog:
+    failures = (attempt for attempt in reversed(plan.attempts) if attempt.state is RunState.FAILED)
+    failed_at = next((attempt.ended_at_step or 0 for attempt in failures), 0)
+    own = (after_failure(drop, failed_at) for drop in plan.dropped_samples if drop.shard in (None, shard))
+    return SkipLog(own, plan.skipped_steps)
 
 
 def _restore(restorer: Restorer, run: OwnedRun) -> str | None:
@@ -187,6 +198,7 @@ def _assemble_loop(
     *,
     saver: Saver,
     monitor: StepMonitor,
+    fatal: FatalBatches,
     batches: ReadAhead,
     data: DataCheck,
     restorer: Restorer,
@@ -198,7 +210,7 @@ def _assemble_loop(
     transactions = make_transactions(spec, context, built, strategy, vote)
     for transaction in transactions:
         session.cleanup.callback(transaction.close)
-    skips = StepSkips(context, state, skip_log, parts=len(transactions))
+    skips = StepSkips(context, state, skip_log, source.layout, parts=len(transactions))
     rollback = Rollback(
         context,
         Catalog(run.folder),
@@ -216,6 +228,8 @@ def _assemble_loop(
         state=state,
         schedulers=built.schedulers,
         skips=skips,
+        search=SampleSearch(context, strategy, skips),
+        waiting=Waiting(context, "The training step", run.in_flight),
         metrics=metrics,
         vote=vote,
         callbacks=spec.callbacks,
@@ -232,7 +246,7 @@ def _assemble_loop(
         unsaved=built.unsaved,
         data=data,
     )
-    evaluator = make_evaluator(spec, context, built, strategy.data_rank, skip_log)
+    evaluator = make_evaluator(spec, context, built, strategy, skip_log, fatal)
     validation = Validation(
         context,
         evaluator,

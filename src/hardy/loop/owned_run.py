@@ -117,6 +117,7 @@ class OwnedRun:
 
     def record_end(self, error: HardyError | None, alarm: Alarm | None) -> None:
         """Record the attempt's `end` event. Without `error`, the run has finished."""
+        running = self.in_flight.current
         end = EndEvent(
             EventKind.END,
             "Finished." if error is None else str(error),
@@ -127,7 +128,8 @@ class OwnedRun:
             culprit=alarm.culprit if alarm else None,
             alarm=alarm.kind if alarm else None,
             blameless=alarm is None or alarm.blameless,
-            in_step=self.in_flight.step,
+            in_step=running.batch.step if running and running.batch.loader == "train" else None,
+            in_flight=running,
         )
         self.context.recorder.record(end, quiet=True)
 

@@ -6,14 +6,15 @@ from time import perf_counter
 
 from hardy.data.batch import Batch, plain_index
 from hardy.distributed.context import RunContext
-from hardy.faults.restarts import FatalSteps, without_progress
+from hardy.faults.deaths import Remedy, hung_steps
+from hardy.faults.restarts import BatchId, without_progress
 from hardy.faults.skip_log import SkipLog
 from hardy.faults.stragglers import WINDOW_STEPS, Stragglers
+from hardy.loop.fatal_batches import FatalBatches
 from hardy.loop.heartbeat import record_timing
 from hardy.loop.resume_plan import ResumePlan
 from hardy.progress import Phase
 from hardy.rundir.events import Event, EventKind, SkipEvent
-from hardy.rundir.in_flight import InFlightStep
 from hardy.step.stepper import Stepper
 from hardy.step.vote import StepReport
 
@@ -22,33 +23,28 @@ _OWN_WORK = (Phase.DATA, Phase.FORWARD, Phase.BACKWARD, Phase.UPDATE)
 
 class StepMonitor:
     def __init__(
-        self,
-        context: RunContext,
-        plan: ResumePlan,
-        in_flight: InFlightStep,
-        skip_log: SkipLog,
-        hosts: list[str],
+        self, context: RunContext, plan: ResumePlan, fatal: FatalBatches, skip_log: SkipLog, hosts: list[str]
     ) -> None:
         self._context, self._progress, self._activity = context, context.progress, context.activity
-        self._in_flight, self._skip_log, self._hosts = in_flight, skip_log, hosts
-        limits = context.settings.faults
-        self._fatal = FatalSteps.of(plan.attempts, limits.retries)
+        self._fatal, self._in_flight, self._skip_log, self._hosts = fatal, fatal.in_flight, skip_log, hosts
+        self._fatal_steps = {batch.step for batch in fatal.deaths if batch.loader == "train"}
+        self._poisoned = {step for step in self._fatal_steps if fatal.remedy(BatchId(step)) is Remedy.SKIP}
         self.keeps_dying = len(without_progress(plan.attempts, plan.updates)) >= 2
         self._stragglers, self._busy = Stragglers(), 0.0
         first_step = max((attempt.first_step_seconds for attempt in plan.attempts), default=0.0)
-        if first_step and self._progress.step in self._fatal.hung:
+        if first_step and self._progress.step in hung_steps(plan.attempts):
             # The step that hung is now the first, and must not get a first step's long timeout.
-            self._activity.first_step_timeout = limits.step_timeout + 2 * first_step
+            self._activity.first_step_timeout = context.settings.faults.step_timeout + 2 * first_step
 
     def has_died_at_this_step(self) -> bool:
-        return self._progress.step in self._fatal.deaths
+        return self._progress.step in self._fatal_steps
 
     def is_skip_unconfirmed(self) -> bool:
         """Whether a batch was skipped for killing the process, and no update has yet shown that it was the cause."""
-        if not self._fatal.poisoned:
+        if not self._poisoned:
             return False
         last, step = self._progress.last_update_step, self._progress.step
-        return any((last is None or last < poisoned) and poisoned < step for poisoned in self._fatal.poisoned)
+        return any((last is None or last < poisoned) and poisoned < step for poisoned in self._poisoned)
 
     @contextmanager
     def blaming_this_step(self) -> Iterator[None]:
@@ -58,10 +54,12 @@ class StepMonitor:
         self._in_flight.set(None)
 
     def run_step(self, stepper: Stepper, batch: Batch) -> StepReport:
-        activity, step, began = self._activity, self._progress.step, perf_counter()
-        if step in self._fatal.poisoned and not self._skip_log.is_skipped(step, 0):
-            self._skip_poison_batch(step, batch)
-        self._in_flight.set(step)
+        activity, step = self._activity, self._progress.step
+        if step in self._fatal_steps and not self._skip_log.is_skipped(step, 0):
+            self._begin_fatal_step(stepper, batch)
+        else:
+            self._in_flight.set(step)
+        began = perf_counter()
         report = stepper.run(batch)
         self._in_flight.set(None)
         seconds = perf_counter() - began
@@ -76,12 +74,18 @@ class StepMonitor:
             self._compare_ranks()
         return report
 
+    def _begin_fatal_step(self, stepper: Stepper, batch: Batch) -> None:
+        step = self._progress.step
+        if step in self._poisoned:
+            self._skip_poison_batch(step, batch)
+        else:
+            stepper.prepare_probes()
+            self._fatal.begin(BatchId(step), batch, stepper.probe)
+
     def _skip_poison_batch(self, step: int, batch: Batch) -> None:
         by_rank = self._context.peers.gather("poison", plain_index(list(batch.indices)))
-        cause = self._fatal.causes[step]
-        message = (
-            f"Skipped step {step}: {self._fatal.deaths[step]} attempts crashed in it. The last time: {cause}"
-        )
+        cause = self._fatal.deaths[BatchId(step)][-1].cause
+        message = f"Skipped step {step}: {self._fatal.failure(BatchId(step)).summary}"
         indices = [index for own in by_rank for index in own]
         self._context.recorder.record(
             SkipEvent(EventKind.STEP_SKIPPED, message, rank=0, loader="train", indices=indices, cause=cause)

@@ -29,7 +29,7 @@ def validate(
     if not keep_model:
         restorer = Restorer(context, built.state, built.train_source, session.config.flat)
         _restore(restorer, checkpoint, context, session.run_dir)
-    evaluator = make_evaluator(spec, context, built, strategy.data_rank, skip_log)
+    evaluator = make_evaluator(spec, context, built, strategy, skip_log)
     with built.state.eval_mode():
         return built.hooks.end_validation(evaluator.run().metrics)
 

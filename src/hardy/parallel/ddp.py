@@ -33,6 +33,9 @@ class DDPStrategy(Strategy):
         activity.enter(Phase.START)
         return DDPReducer(parameters, modules, self._group, activity, self._gpu, finds_unused)
 
+    def count_collectives(self) -> int:
+        return compat.count_collectives(apart_from=self._group)
+
     def sync_buffers(self, buffers: Buffers) -> bool:
         has_same_shapes = buffers.match_backup(live := buffers.live())
         # A rank that failed still has the old shapes, and all must make the same call.

@@ -45,6 +45,10 @@ class Strategy:
         """Prepare to train these parameters. It is a collective, and is repeated whenever they change."""
         return Reducer()
 
+    def count_collectives(self) -> int:
+        """A number that grows whenever the user's code talks to other ranks. A step that does cannot run alone."""
+        return 0
+
     def gradient_norm(self, parameters: list[nn.Parameter], *, to_clip: bool) -> Number:
         """The norm of the whole, reduced gradient. With `to_clip` it is a tensor."""
         return total_norm(parameters, as_tensor=to_clip)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from hardy.cluster import Job
 from hardy.errors import RunState
 from hardy.faults.failures import AlarmKind, ErrorKind, Failure
+from hardy.faults.restarts import BatchId, InFlight, Stage
 from hardy.faults.skip_log import DroppedSample
 from hardy.records import StrEnum, from_json, stored_key, to_json
 from hardy.rundir.journal import Row, read_all
@@ -120,6 +121,16 @@ class EndEvent(Event):
     blameless: bool = False
     """Whether the batch in flight is known not to be the cause."""
     in_step: int | None = None
+    """The training step that was running."""
+    in_flight: InFlight | None = None
+    """The same in more detail, or a validation batch."""
+
+    @property
+    def died_in(self) -> InFlight | None:
+        """The batch that may have caused this end."""
+        running = self.in_flight or (None if self.in_step is None else InFlight(BatchId(self.in_step)))
+        is_deliberate = running is not None and running.stage is Stage.CLEARED
+        return running if self.crashed and (is_deliberate or not self.blameless) else None
 
     @property
     def is_durable(self) -> bool:
@@ -149,10 +160,14 @@ class DropEvent(Event):
     shard: int | None = None
     pass_number: int = field(default=0, metadata={"key": "pass"})
     position: int = 0
+    part: int | None = None
+    """Set if the sample could be loaded, and a step failed on it."""
+    is_repeat: bool = field(default=False, metadata={"key": "repeat"})
+    """Whether the sample is known to be bad. If this record were lost, it would be dropped again."""
 
     @property
     def is_durable(self) -> bool:
-        return True
+        return not self.is_repeat
 
     @property
     def decision(self) -> DroppedSample:
@@ -164,6 +179,8 @@ class DropEvent(Event):
             failure=Failure(self.error_kind, self.summary),
             is_quarantined=self.kind is EventKind.SAMPLE_QUARANTINED,
             shard=self.shard,
+            step=self.step,
+            part=self.part,
         )
 
 

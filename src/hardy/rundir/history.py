@@ -32,10 +32,6 @@ def read_attempts(run: Folder, events: list[Event], before: int) -> list[Attempt
 def _summarise(run: Folder, number: int, events: list[Event]) -> Attempt:
     start, end, timing = last_of(StartEvent, events), last_of(EndEvent, events), last_of(TimingEvent, events)
     crashed = end is None or end.crashed
-    if end is None:
-        died_in_step = InFlightStep.read(run, number)
-    else:
-        died_in_step = end.in_step if end.crashed and not end.blameless else None
     times = [event.time for event in events] or [0.0]
     crash_traceback = read_crash_traceback(run, number) if crashed else ""
     signal = crash_traceback.partition("\n")[0].removeprefix("Fatal Python error: ")
@@ -47,11 +43,12 @@ def _summarise(run: Folder, number: int, events: list[Event]) -> Attempt:
         reason=f"{end.message if end else KILLED}\n{crash_traceback}".strip(),
         ended_at_step=end.step if end else None,
         alarm=end.alarm if end else None,
-        died_in_step=died_in_step,
+        died_in=end.died_in if end else InFlightStep.read(run, number),
         updates_at_start=start.updates if start else None,
         seconds=max(times) - min(times),
         first_step_seconds=(timing.first_step if timing else None) or 0.0,
         crash_traceback=crash_traceback,
+        culprit=end.culprit if end else None,
     )
 
 

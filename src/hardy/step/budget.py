@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
-from hardy.data.batch import Drop
+from hardy.data.batch import Drop, Layout
 from hardy.distributed.context import RunContext
-from hardy.errors import Failed
+from hardy.errors import Failed, HardyError, Interrupted
 from hardy.faults import budget
 from hardy.faults.budget import SkipCauses
-from hardy.faults.failures import ErrorKind, Failure
+from hardy.faults.classification import Origin
+from hardy.faults.failures import ErrorKind
 from hardy.faults.skip_log import SkipLog
+from hardy.step.errors import StepError
 
 _ADVICE = {
     ErrorKind.OUT_OF_MEMORY: " Lower the batch size.",
@@ -20,29 +22,57 @@ _ADVICE = {
 class SkipBudget:
     """One loader's skips. Every rank gives it the same merged reports, so all reach the same answer."""
 
-    def __init__(self, loader: str, context: RunContext, skip_log: SkipLog) -> None:
+    def __init__(self, loader: str, context: RunContext, skip_log: SkipLog, layout: Layout) -> None:
         self.sample_debt = self.step_debt = 0.0
         self.streak = 0
         """Steps skipped in a row."""
-        self._last_failure: Failure | None = None
+        self._last_error: StepError | None = None
+        self._layout = layout
+        self._bad: set[str] | None = None
+        """The labels of this loader's bad samples, once they are needed."""
         self._loader, self._progress, self._skip_log = loader, context.progress, skip_log
         self._fraction = context.settings.faults.max_skipped_fraction
         self._could_split = loader == "train" and not context.settings.faults.split_on_oom
         self._sample_causes, self._step_causes = SkipCauses(), SkipCauses()
 
-    def count_drops(
-        self, drops: Sequence[Drop], samples: int, samples_in_all: int, sharded: bool
-    ) -> set[str]:
-        """Return the samples that failed for the first time. Raises Failed if they are too many."""
-        new: set[str] = set()
+    def share_quarantines(self, drops: Sequence[Drop]) -> None:
+        """Any rank may get the sample next time."""
         for drop in drops:
-            if drop.is_quarantined and not sharded:
-                self._skip_log.quarantined.add((self._loader, drop.label))
-            if (name := f"{self._loader}:{drop.label}") not in self._progress.bad_samples:
-                new.add(name)
+            if drop.is_quarantined and not self._layout.sharded:
+                self._skip_log.quarantine(self._loader, drop.label, self._progress.step)
+
+    def allows(self, labels: Sequence[str], samples: int, samples_in_all: int) -> bool:
+        """Whether these samples could be dropped from a batch of `samples`."""
+        new = self._new_among(labels)
+        return not new or not self._is_over(self._debt_with(new, samples), samples_in_all)
+
+    def _new_among(self, labels: Sequence[str]) -> set[str]:
+        return {label for label in labels if f"{self._loader}:{label}" not in self._progress.bad_samples}
+
+    def _debt_with(self, new: set[str], samples: int) -> float:
+        charged = len(new)
+        if new and (size := self._layout.dataset_size):
+            charged = budget.count_faults(new, self._known(), self._fraction * size)
+        return budget.next_debt(self.sample_debt, charged, samples, self._fraction)
+
+    def _known(self) -> set[str]:
+        if self._bad is None:
+            names = (name.partition(":") for name in self._progress.bad_samples)
+            self._bad = {label for loader, _, label in names if loader == self._loader}
+        return self._bad
+
+    def _is_over(self, debt: float, samples_in_all: int) -> bool:
+        return budget.is_over(debt, samples_in_all, self._fraction, budget.SAMPLE_WINDOW)
+
+    def count_drops(self, drops: Sequence[Drop], samples: int, samples_in_all: int) -> set[str]:
+        """Return the samples that failed for the first time. Raises Failed if they are too many."""
+        self.share_quarantines(drops)
+        new = self._new_among([drop.label for drop in drops])
+        for drop in drops:
+            if drop.label in new:
                 self._sample_causes.add(drop.failure, [drop.label])
-        debt = budget.next_debt(self.sample_debt, len(new), samples, self._fraction)
-        if new and budget.is_over(debt, samples_in_all, self._fraction, budget.SAMPLE_WINDOW):
+        debt = self._debt_with(new, samples)
+        if new and self._is_over(debt, samples_in_all):
             advice = "Fix the data, or raise trainer.faults.max_skipped_fraction."
             if self._sample_causes.commonest_kind is ErrorKind.UNBATCHABLE:
                 advice = (
@@ -53,16 +83,18 @@ class SkipBudget:
                 f"loader could not be used.\n{self._sample_causes}\n  {advice}"
             )
         self.sample_debt = debt
-        return new
+        if new:
+            self._known().update(new)
+        return {f"{self._loader}:{label}" for label in new}
 
     def count_success(self) -> None:
         self.streak = 0
         if self.step_debt:
             self.step_debt = budget.next_debt(self.step_debt, 0, 1, self._fraction)
 
-    def count_skip(self, failure: Failure, steps_in_all: int) -> None:
-        """Count a skipped step, or raise Failed if it is one too many."""
-        self._last_failure = failure
+    def count_skip(self, error: StepError, steps_in_all: int) -> None:
+        """Count a skipped step, or raise if it is one too many."""
+        self._last_error, failure = error, error.failure
         self._step_causes.add(failure)
         debt = budget.next_debt(self.step_debt, 1, 1, self._fraction)
         if self.streak >= budget.LONGEST_STREAK:
@@ -75,9 +107,14 @@ class SkipBudget:
             )
         self.streak, self.step_debt = self.streak + 1, debt
 
-    def every_step_fails(self) -> Failed:
-        failure = self._last_failure
-        assert failure is not None
+    def every_step_fails(self) -> HardyError:
+        assert self._last_error is not None
+        failure = self._last_error.failure
+        if self._last_error.origin is Origin.IO:
+            return Interrupted(
+                f"Every {self._loader} step fails with an I/O error. Run it again when that has passed, or raise "
+                f"trainer.faults.outage_timeout.\n{failure.full_text}"
+            )
         advice = _ADVICE.get(failure.kind, "")
         if failure.kind is ErrorKind.OUT_OF_MEMORY and self._could_split:
             advice += " Or set trainer.faults.split_on_oom."

@@ -9,7 +9,7 @@ from hardy.distributed.activity import UnvotedError
 from hardy.distributed.context import RunContext
 from hardy.errors import Failed, HardyError
 from hardy.faults import classification
-from hardy.faults.classification import Action, Classifier, choose_action
+from hardy.faults.classification import Action, Classifier, Origin, choose_action
 from hardy.faults.failures import ErrorKind, Failure
 from hardy.progress import Phase
 from hardy.transfers import raise_if_broken
@@ -22,6 +22,8 @@ _KINDS_BY_SEVERITY = (
     ErrorKind.BATCH_TOO_SMALL,
     ErrorKind.OUT_OF_MEMORY,
     ErrorKind.EXCEPTION,
+    ErrorKind.HANG,
+    ErrorKind.CRASH,
 )
 
 
@@ -35,6 +37,8 @@ class StepError:
     stop_with: HardyError | None = None
     """Set exactly when the action is to stop."""
     in_backward: bool = False
+    origin: Origin = Origin.BUG
+    """The default is for values that are not finite, which no waiting cures."""
 
     @property
     def kind(self) -> ErrorKind:
@@ -79,4 +83,8 @@ def catch_step_error(
     timeout = min(context.settings.faults.step_timeout, 5 + 5 * usual_seconds)
     context.activity.unvoted_error = UnvotedError(failure.full_text, timeout)
     in_backward = context.activity.phase in (Phase.BACKWARD, Phase.REDUCE)
-    return StepError(failure, context.peers.rank, plain_index(list(indices)), action, stop_with, in_backward)
+    origin = (
+        Origin.BUG if failure.kind is ErrorKind.BATCH_TOO_SMALL else classification.likely_origin(exception)
+    )
+    listed = plain_index(list(indices))
+    return StepError(failure, context.peers.rank, listed, action, stop_with, in_backward, origin)

@@ -13,6 +13,8 @@ from hardy.transfers import Uploader
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
 
+_LARGEST_SCALE = torch.finfo(torch.float32).max
+
 
 class Precision:
     def __init__(self, name: str, device: torch.device, fabric: Callable[[], "Fabric"]) -> None:
@@ -43,6 +45,10 @@ class Precision:
         return nullcontext() if self._plugin is None else self._plugin.forward_context()
 
     @property
+    def scales_loss(self) -> bool:
+        return self._scaler is not None
+
+    @property
     def loss_scale(self) -> float:
         return 1.0 if self._scaler is None else self._scaler.get_scale()
 
@@ -54,7 +60,8 @@ class Precision:
             if overflowed:
                 state["scale"] *= state["backoff_factor"]
             elif state["_growth_tracker"] == state["growth_interval"]:
-                state |= {"scale": state["scale"] * state["growth_factor"], "_growth_tracker": 0}
+                grown = state["scale"] * state["growth_factor"]
+                state |= {"scale": grown if grown <= _LARGEST_SCALE else state["scale"], "_growth_tracker": 0}
             self._scaler.load_state_dict(state)
 
     def state_dict(self) -> dict[str, Any]:

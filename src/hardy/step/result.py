@@ -27,6 +27,8 @@ class StepResult:
     """By `on_before_update`."""
     reads_weights: bool = False
     """Whether to wait for each micro-batch's weight before its backward, even on a GPU."""
+    is_overflow: bool = False
+    """Whether the error only says that the loss scale of fp16 training is too high."""
 
     def numbers(self) -> list[Number]:
         """Everything that the host needs from the device, in the order in which `summarise` takes it."""
@@ -35,7 +37,7 @@ class StepResult:
             numbers += [weight_of(micro, output), *output.values.values()]
         return numbers
 
-    def summarise(self, numbers: list[float], rank: int, has_loss_scale: bool) -> None:
+    def summarise(self, numbers: list[float], rank: int, may_overflow: bool) -> None:
         """Fill in the report: the metrics, or an error if a loss or the gradient is not finite."""
         report, read = self.report, iter(numbers)
         self.norm_value, bad, has_empty_mean, has_bad_weight = next(read), [], False, False
@@ -61,7 +63,7 @@ class StepResult:
         elif has_empty_mean and not math.isfinite(self.norm_value):
             report.error = nonfinite_error(ErrorKind.EMPTY_MEAN, "A loss of weight 0 is not finite", rank, [])
         elif not math.isfinite(self.norm_value):
-            suspects = [] if has_loss_scale else self.micro_batches  # An fp16 overflow is routine.
+            suspects = [] if may_overflow else self.micro_batches  # An fp16 overflow is routine.
             report.error = nonfinite_error(
                 ErrorKind.NONFINITE_GRADIENT, "The gradient is not finite", rank, suspects
             )
@@ -81,9 +83,13 @@ def nonfinite_error(kind: ErrorKind, summary: str, rank: int, micro_batches: lis
 
 
 def _suspects(micro: MicroBatch) -> list[Any]:
-    """The samples that hold a value that is not finite, or all of them if none does."""
+    return [micro.indices[row] for row in nonfinite_rows(micro)] or list(micro.indices)
+
+
+def nonfinite_rows(micro: MicroBatch) -> list[int]:
+    """The samples that hold a value that is not finite."""
     count, flagged = len(micro.indices), set()
     for tensor in tensors_in(micro.data):
         if tensor.is_floating_point() and tensor.layout is torch.strided and tensor.shape[:1] == (count,):
             flagged |= set((~tensor.isfinite()).reshape(count, -1).any(1).nonzero().flatten().tolist())
-    return [micro.indices[offset] for offset in sorted(flagged)] or list(micro.indices)
+    return sorted(flagged)

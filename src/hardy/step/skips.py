@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NoReturn
 
-from hardy.data.batch import Drop
+from hardy.data.batch import Drop, Layout
 from hardy.distributed.context import RunContext
 from hardy.errors import Failed, HardyError, StopTraining
 from hardy.faults.skip_log import SkipLog
@@ -27,11 +27,13 @@ class _StreakStart:
 
 
 class StepSkips:
-    def __init__(self, context: RunContext, state: StateRegistry, skip_log: SkipLog, parts: int) -> None:
+    def __init__(
+        self, context: RunContext, state: StateRegistry, skip_log: SkipLog, layout: Layout, parts: int
+    ) -> None:
         """`parts` is the number of updates per batch."""
         self._peers, self._progress, self._recorder = context.peers, context.progress, context.recorder
         self._state, self._skip_log = state, skip_log
-        self._budgets = [SkipBudget("train", context, skip_log) for _ in range(parts)]
+        self._budgets = [SkipBudget("train", context, skip_log, layout) for _ in range(parts)]
         self._streak_start: _StreakStart | None = None
         self._new_bad_samples: set[str] = set()
 
@@ -52,16 +54,22 @@ class StepSkips:
         budget.sample_debt, budget.step_debt = progress.sample_debt, progress.step_debt
         return not self._skip_log.is_skipped(progress.step, progress.part)
 
-    def check_drops(self, drops: list[Drop], samples: int, sharded: bool) -> Failed | None:
+    def check_drops(self, drops: list[Drop], samples: int) -> Failed | None:
         """Count the samples that a step lacks. Returns the error to stop with if they are too many."""
         budget, step = self._budgets[self._progress.part], self._progress.step
         if drops or budget.sample_debt:
             try:
-                self._new_bad_samples = budget.count_drops(drops, samples, (step + 1) * samples, sharded)
+                self._new_bad_samples = budget.count_drops(drops, samples, (step + 1) * samples)
             except Failed as error:
                 self._record_revert(step)
                 return error
         return None
+
+    def allows_drops(self, labels: list[str], samples: int) -> bool:
+        return self._budgets[self._progress.part].allows(labels, samples, (self._progress.step + 1) * samples)
+
+    def share_quarantines(self, drops: list[Drop]) -> None:
+        self._budgets[0].share_quarantines(drops)
 
     def count_success(self, drops: list[Drop]) -> None:
         """Note in the progress that a step has worked. The caller holds the state lock."""
@@ -82,8 +90,8 @@ class StepSkips:
             backup = self._state.backup(Undo.SKIPPED_STEPS)
             self._streak_start = _StreakStart(progress.step, self._lasting_changes(), backup)
         try:
-            budget.count_skip(error.failure, progress.step + 1)
-        except Failed as too_many:
+            budget.count_skip(error, progress.step + 1)
+        except HardyError as too_many:
             self._revert_and_stop(too_many)
         self._recorder.record(
             step_event(EventKind.STEP_SKIPPED, "Skipped", error, "train", progress.step, part=progress.part)
@@ -114,7 +122,10 @@ class StepSkips:
         """Stop if nothing was trained. Until now, steps without a loss could have been a warm-up."""
         self.check_end_of_epoch()
         progress = self._progress
-        if progress.step and not progress.updates and "train/loss_scale" not in progress.metrics:
+        if progress.step and not progress.updates and "train/loss_scale" in progress.metrics:
+            message = f"WARNING: all {progress.step} steps have overflowed in fp16, so nothing was trained."
+            self._recorder.record(notice(message))
+        elif progress.step and not progress.updates:
             problem = f"None of the run's {progress.step} steps has given a loss, so nothing was trained."
             raise StopTraining(Failed(f"{problem} Fix training_step, and use another trainer.run_dir."))
         if (streak := max(budget.streak for budget in self._budgets)) > 1:
@@ -130,7 +141,7 @@ class StepSkips:
                 start.backup.restore()
             self._record_revert(start.step)
             if self._skip_log.is_skipped(start.step - 1, 0):
-                error = Failed(
+                error = type(error)(
                     f"{error}\nThe steps that failed just before step {start.step} stay skipped: a validation or an "
                     "epoch's end came after them. For an exact run, start a new one from an earlier checkpoint."
                 )

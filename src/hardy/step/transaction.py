@@ -15,8 +15,8 @@ from hardy.data.batch import Loaded, MicroBatch
 from hardy.distributed.context import RunContext
 from hardy.errors import Failed, HardyError
 from hardy.faults.classification import Classifier
-from hardy.faults.failures import ErrorKind
-from hardy.parallel.strategy import Strategy
+from hardy.faults.failures import ErrorKind, Failure
+from hardy.parallel.strategy import Reducer, Strategy
 from hardy.progress import Phase
 from hardy.state.registry import StateRegistry
 from hardy.step.errors import StepError, catch_step_error
@@ -67,16 +67,32 @@ class Transaction:
     def close(self) -> None:
         self._gradients.close()
 
+    def prepare(self) -> None:
+        """Follow changes to the optimizers. All ranks call this together."""
+        if self._gradients.follow_optimizers():
+            self._state.refresh()
+
     def try_step(
         self, load: Callable[[], Loaded], planned_samples: int, peek_next: Callable[[], Any] = lambda: None
     ) -> StepResult:
         """Compute the gradients and hold the vote. The result's report is then that of all ranks."""
-        result = self._try(StepResult(), load, planned_samples, peek_next)
+        scale = self._precision.loss_scale
+        result = self._try(StepResult(), load, planned_samples, peek_next, scale)
         if (error := result.report.error) and error.kind is ErrorKind.EMPTY_MEAN:
             # A mean over no tokens has spoiled the gradients. A GPU tells only afterwards which one to leave out.
             self.abandon(result)
-            return self._try(StepResult(reads_weights=True), load, planned_samples, peek_next)
+            result = self._try(StepResult(reads_weights=True), load, planned_samples, peek_next, scale)
+        if (error := result.report.error) and self._may_be_overflow(error):
+            # At a scale of 0 nothing can overflow, and a derivative that is itself not finite still gives NaN.
+            self.abandon(result)
+            unscaled = self._try(StepResult(reads_weights=True), load, planned_samples, peek_next, 0.0)
+            unscaled.is_overflow = unscaled.report.error is None
+            unscaled.report.error = unscaled.report.error or error
+            return unscaled
         return result
+
+    def _may_be_overflow(self, error: StepError) -> bool:
+        return error.kind is ErrorKind.NONFINITE_GRADIENT and self._precision.scales_loss
 
     def _try(
         self,
@@ -84,28 +100,28 @@ class Transaction:
         load: Callable[[], Loaded],
         planned_samples: int,
         peek_next: Callable[[], Any],
+        loss_scale: float,
     ) -> StepResult:
         gradients, report = self._gradients, result.report
-        if gradients.follow_optimizers():
-            self._state.refresh()
+        self.prepare()
         self._state.begin_step()
         began = perf_counter()
         # Weights are relative to this until the vote has told their true sum.
         reference = self._progress.weight_scale or planned_samples or 1
-        loss_scale = self._precision.loss_scale
-        self._forward_and_backward(result, load, self._strategy.data_rank.ranks * loss_scale, reference)
+        scale = self._strategy.data_rank.ranks * loss_scale
+        self._forward_and_backward(result, load, gradients.reducer, scale, reference)
         self._activity.enter(Phase.REDUCE)
         report.unused = gradients.reducer.finish()
         # Before the readback, so that its wait covers this too, and a rank lost here leaves the others consistent.
         report.buffers_resized = not self._strategy.sync_buffers(self._state.buffers)
         if report.error is None:
-            self._read_back(result, peek_next)
+            self._read_back(result, peek_next, loss_scale)
             self._usual_seconds = max(perf_counter() - began, 0.9 * self._usual_seconds)
         else:
             self._wait_for_device()
         gradients.reducer.after_sync()
         result.report = report = self._vote(report)
-        if report.error is None and report.weight:
+        if report.error is None and report.weight and loss_scale:
             for index in report.unused:
                 gradients.parameters[index].grad = None
             result.factor = reference / report.weight / loss_scale
@@ -113,14 +129,28 @@ class Transaction:
                 self._call_before_update(result)
         return result
 
+    def probe(self, micro: MicroBatch) -> Failure | None:
+        """Run a micro-batch on this rank alone, and undo it. Call `prepare` first."""
+        result, loss_scale = StepResult(reads_weights=True), 0.0 if self._precision.scales_loss else 1.0
+        reference = self._progress.weight_scale or micro.size or 1
+        self._state.begin_step()
+        self._forward_and_backward(result, lambda: Loaded([micro], []), Reducer(), loss_scale, reference)
+        if result.report.error is None:
+            self._read_back(result, lambda: None, loss_scale)
+        self._wait_for_device()
+        self._activity.unvoted_error = None
+        self._state.undo_step()
+        self.zero_grad()
+        return result.report.error.failure if result.report.error else None
+
     def _forward_and_backward(
-        self, result: StepResult, load: Callable[[], Loaded], scale: float, reference: float
+        self, result: StepResult, load: Callable[[], Loaded], reducer: Reducer, scale: float, reference: float
     ) -> None:
         micro, began = None, perf_counter()
         try:
             micro_batches, result.report.drops = load()
             for micro in micro_batches:
-                self._run_micro_batch(result, micro, micro is micro_batches[-1], scale, reference)
+                self._run_micro_batch(result, micro, reducer, micro is micro_batches[-1], scale, reference)
             return
         except Exception as exception:
             if micro is None and not isinstance(exception, HardyError):
@@ -138,9 +168,14 @@ class Transaction:
             torch.cuda.empty_cache()
 
     def _run_micro_batch(
-        self, result: StepResult, micro: MicroBatch, is_last: bool, scale: float, reference: float
+        self,
+        result: StepResult,
+        micro: MicroBatch,
+        reducer: Reducer,
+        is_last: bool,
+        scale: float,
+        reference: float,
     ) -> None:
-        reducer = self._gradients.reducer
         self._activity.enter(Phase.FORWARD)
         self._seed(micro.slot + 1)
         step = partial(self.update.step, self._precision.prepare(micro.data))
@@ -168,7 +203,7 @@ class Transaction:
         factor = weight * scale / reference
         (loss if isinstance(factor, float) and factor == 1 else loss * factor).backward()
 
-    def _read_back(self, result: StepResult, peek_next: Callable[[], Any]) -> None:
+    def _read_back(self, result: StepResult, peek_next: Callable[[], Any], loss_scale: float) -> None:
         """Bring the losses and the gradient norm to the host. This is the step's one wait for the device."""
         result.norm = self._gradients.norm(to_clip=bool(self._max_norm))
         readback = Readback(result.numbers())
@@ -176,7 +211,8 @@ class Transaction:
             self._precision.uploader.send_ahead(peek_next())
         else:
             self._wait_for_device()
-        result.summarise(readback.wait(), self._context.peers.rank, self._precision.loss_scale > 1)
+        may_overflow = self._precision.scales_loss and loss_scale > 0
+        result.summarise(readback.wait(), self._context.peers.rank, may_overflow)
 
     def _call_before_update(self, result: StepResult) -> None:
         """Run the hook on the true gradients. It may fail or spoil them, so it takes a second vote."""
@@ -187,7 +223,7 @@ class Transaction:
         result.factor = 1.0
         self._seed(0)
         try:
-            self._callbacks.call(Hook.BEFORE_UPDATE)
+            self._call_hook(Hook.BEFORE_UPDATE)
         except Exception as exception:
             indices = [index for micro in result.micro_batches for index in micro.indices]
             second.error = catch_step_error(
@@ -242,13 +278,16 @@ class Transaction:
         if not self._has_after_hook:
             return {}
         self._view.step_outputs = [output.everything for _, output in result.outputs]
-        self._callbacks.call(Hook.AFTER_UPDATE)
+        self._call_hook(Hook.AFTER_UPDATE)
         self._view.step_outputs = []
         return self._view.log.take()
 
-    def is_overflow(self, error: StepError) -> bool:
-        """Whether the error only says that the loss scale of fp16 training is too high."""
-        return error.kind is ErrorKind.NONFINITE_GRADIENT and self._precision.loss_scale > 1
+    def _call_hook(self, hook: Hook) -> None:
+        self._activity.is_in_hook = True
+        try:
+            self._callbacks.call(hook)
+        finally:
+            self._activity.is_in_hook = False
 
     def lower_loss_scale(self) -> float:
         self._precision.adapt_scale(overflowed=True)

@@ -9,11 +9,10 @@ from typing import Any, TypeVar
 from hardy.data.batch import Batch, MicroBatch
 from hardy.diagnosis.replay.context import ReplayContext
 from hardy.diagnosis.replay.debugging import Case, debug
-from hardy.diagnosis.replay.isolation import Prober, failure_of, signature
+from hardy.diagnosis.replay.isolation import Prober, failure_of
 from hardy.diagnosis.replay.narrowing import Offsets, narrow
 from hardy.diagnosis.replay.reloading import Reloadable
 from hardy.diagnosis.replay.steps import Metrics, Steps
-from hardy.diagnosis.replay.target import DROPS
 from hardy.errors import Failed, StopTraining
 from hardy.faults.failures import ErrorKind, Failure
 from hardy.text import abbreviate
@@ -91,7 +90,7 @@ class BatchDiagnosis:
         if loaded is None:
             return []
         target, rank = self._replay.target, self._replay.rank
-        dropped = target.samples(*DROPS, rank=rank)
+        dropped = target.unloadable(rank)
         pieces = [self._replay.reloader.micro_batch(micro) for micro in loaded.micro_batches]
         if indices := [index for micro_batch in pieces for index in micro_batch.indices]:
             self._say(f"Rank {rank}, samples {abbreviate(indices, 16)}:")
@@ -215,8 +214,8 @@ class BatchDiagnosis:
         self._report.has_failed = True
         self._report.culprits += indices
         self._say(f"{headline}: {failure.summary}")
-        if failure.traceback and repr(signature(failure)) not in self._shown:
-            self._shown.add(repr(signature(failure)))
+        if failure.traceback and failure.signature not in self._shown:
+            self._shown.add(failure.signature)
             self._say(textwrap.indent(failure.traceback, "      "))
         if again is not None:
             self._first = self._first or Case(

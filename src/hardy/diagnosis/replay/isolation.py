@@ -6,7 +6,6 @@ fork that is handed all answers so far. No probe forks by itself, since CUDA and
 
 import faulthandler
 import os
-import re
 import signal
 import sys
 import tempfile
@@ -31,7 +30,6 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.05
 _REMARK_AFTER_SECONDS = 10.0
-_FRAME = re.compile(r'File "([^"]*)", line (\d+)')
 
 
 def failure_of(error: BaseException) -> Failure:
@@ -39,12 +37,6 @@ def failure_of(error: BaseException) -> Failure:
     if is_broken_device(error):
         raise error
     return Failure.of(error)
-
-
-def signature(failure: Failure) -> object:
-    """A value that is equal for one failure in batches of any size, whose messages may differ."""
-    frames = _FRAME.findall(failure.traceback) if failure.kind is ErrorKind.EXCEPTION else []
-    return failure.kind, failure.summary.partition(":")[0], frames[-1:]
 
 
 class _Message(Enum):

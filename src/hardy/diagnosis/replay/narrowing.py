@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from hardy.diagnosis.replay.isolation import signature
 from hardy.faults.failures import Failure
 
 MOST_GROUPS = 8
@@ -56,19 +55,17 @@ class _Search:
 
     def failure_of(self, offsets: Offsets, earlier: list[Culprits]) -> Failure | None:
         failure = self._try(offsets)
-        is_new = failure and all(signature(failure) != signature(group.failure) for group in earlier)
+        is_new = failure and all(failure.signature != group.failure.signature for group in earlier)
         return self._try(self._filled(offsets)) if is_new else failure
 
     def same_failure(self, offsets: Offsets, wanted: Failure) -> Culprits | None:
         as_run = offsets = tuple(sorted(offsets))
         if len(self._known) >= _MOST_PROBES and offsets not in self._known:
             return None
-        if (failure := self._try(offsets)) and signature(failure) != signature(wanted):
+        if (failure := self._try(offsets)) and failure.signature != wanted.signature:
             failure = self._try(as_run := self._filled(offsets))
         return (
-            Culprits(offsets, failure, as_run)
-            if failure and signature(failure) == signature(wanted)
-            else None
+            Culprits(offsets, failure, as_run) if failure and failure.signature == wanted.signature else None
         )
 
     def least(self, kept: Offsets, candidates: Offsets, wanted: Failure) -> Offsets:

@@ -88,11 +88,6 @@ class _MapStyleReloadable:
         self.slot, self.indices = micro.slot, plain_index(list(micro.indices))
         self._reloader, self._task = reloader, micro.data
 
-    def _part(self, offsets: Sequence[int], mode: Mode) -> Task:
-        positions, indices = self._task.positions, self._task.indices
-        chosen = {"positions": [positions[o] for o in offsets], "indices": [indices[o] for o in offsets]}
-        return self._task._replace(mode=mode, **chosen)  # type: ignore[no-any-return]
-
     def _read(self, task: Task) -> Any:
         reply = self._reloader.read(task)
         for error in reply.errors:
@@ -100,14 +95,14 @@ class _MapStyleReloadable:
         return reply.data
 
     def load_sample(self, offset: int) -> None:
-        self._read(self._part([offset], Mode.PROBE))
+        self._read(self._task.only([offset], Mode.PROBE))
 
     def find_unbatchable(self, offsets: Sequence[int]) -> dict[int, Failure]:
-        errors = self._reloader.read(self._part(offsets, Mode.FIND_UNBATCHABLE)).errors
+        errors = self._reloader.read(self._task.only(offsets, Mode.FIND_UNBATCHABLE)).errors
         return {offsets[error.offset]: error.failure for error in errors}
 
     def load(self, offsets: Sequence[int], fill: bool = False) -> MicroBatch:
-        task = self._part(offsets, Mode.LOAD)
+        task = self._task.only(offsets, Mode.LOAD)
         if fill and self._reloader.pads:
             own, places = dict(zip(task.positions, task.indices, strict=True)), self._task.positions
             indices = [own.get(place, task.indices[place % len(task.indices)]) for place in places]

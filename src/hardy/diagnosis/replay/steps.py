@@ -10,7 +10,6 @@ from hardy.data.batch import Batch, BatchSource, Layout, Loaded, MicroBatch
 from hardy.diagnosis.replay.context import ReplayContext
 from hardy.diagnosis.replay.isolation import failure_of
 from hardy.distributed.peers import Peers
-from hardy.distributed.placement import DataRank
 from hardy.errors import StopTraining
 from hardy.faults.failures import ErrorKind, Failure
 from hardy.faults.skip_log import SkipLog
@@ -52,7 +51,7 @@ class Steps:
         transaction.abandon(result)
         if (error := result.report.error) is None:
             return result.report.means
-        if transaction.is_overflow(error):
+        if result.is_overflow:
             return replace(
                 error.failure, summary=f"{error.failure.summary}, which under 16-mixed can be routine"
             )
@@ -79,7 +78,7 @@ class Steps:
         built = replace(replay.built, val_sources={replay.target.loader: cast(BatchSource, source)})
         built.state.begin_step()
         try:
-            metrics = make_evaluator(self._spec, self._context, built, DataRank(), SkipLog()).run().metrics
+            metrics = make_evaluator(self._spec, self._context, built, Strategy(), SkipLog()).run().metrics
         except StopTraining as stop:
             return self._failure or Failure(ErrorKind.EXCEPTION, str(stop))
         finally:

@@ -9,7 +9,7 @@ from typing import Any
 from hardy.credentials import HIDDEN
 from hardy.errors import RunState, UsageError
 from hardy.launch.flags import Program, parse_flags
-from hardy.rundir.events import EndEvent, Event, EventKind, StartEvent, read_events
+from hardy.rundir.events import DropEvent, EndEvent, Event, EventKind, StartEvent, read_events
 from hardy.rundir.history import read_attempts
 from hardy.rundir.liveness import check_owner
 from hardy.rundir.status import Status, read_status
@@ -35,6 +35,11 @@ class Target:
         chosen = (f for f in self.faults if (not kinds or f.kind in kinds) and rank in (None, f.rank))
         return [index for fault in chosen for index in fault.indices or ()]
 
+    def unloadable(self, rank: int) -> list[Any]:
+        """The samples that the run dropped before they reached the step."""
+        drops = (f for f in self.faults if isinstance(f, DropEvent) and f.part is None and f.rank == rank)
+        return [index for drop in drops for index in drop.indices or ()]
+
 
 class RecordedRun:
     def __init__(self, run: Folder) -> None:
@@ -51,7 +56,8 @@ class RecordedRun:
         ended = (self._status.attempt or 0) + 1 - self._is_running()
         for attempt in read_attempts(self._run, self._events, ended):
             has_failed = attempt.state is RunState.FAILED and attempt.number in self._starts
-            step = attempt.ended_at_step if has_failed else attempt.died_in_step
+            batch = attempt.died_in.batch if attempt.died_in and not has_failed else None
+            step = attempt.ended_at_step if has_failed else batch.step if batch else None
             if step is not None and (not has_failed or reached.get(attempt.number, -1) < step):
                 state = RunState.FAILED if has_failed else RunState.INTERRUPTED
                 faults.append(
@@ -60,7 +66,7 @@ class RecordedRun:
                         attempt.reason,
                         attempt=attempt.number,
                         step=step,
-                        loader="train",
+                        loader=batch.loader if batch else "train",
                         state=state,
                     )
                 )
