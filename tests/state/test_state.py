@@ -195,3 +195,9 @@ def test_another_split_of_the_same_size_is_warned_of(jobs, first, inexact_from):
         inexact_from,
         bool(first),
     )
+
+
+def test_a_run_with_a_long_list_in_its_config_is_resumed(jobs, undisturbed):
+    job = jobs(files=[f"shard-{number}.tar" for number in range(10_000)])
+    assert job.run(1, STOP).state == undisturbed(1)
+    assert [event["step"] for event in job.events("start")] == [0, 10]

@@ -118,8 +118,14 @@ def _refusal(refused: Mapping[str, tuple[Any, Any]], settings: Settings) -> str:
 def _show_change(old: Any, new: Any) -> str:
     if old == new:
         return "changed (not shown, in case it is a secret)"
+    if isinstance(old, list) and isinstance(new, list) and max(len(old), len(new)) > _MOST_SHOWN:
+        pairs = enumerate(zip(old, new, strict=False))
+        changed = (f"item {index}: {_show_change(*pair)}" for index, pair in pairs if pair[0] != pair[1])
+        return f"{len(old)} items -> {len(new)} items; {next(changed, 'the same as far as both go')}"
     return f"{_show(old)} -> {_show(new)}"
 
 
 def _show(value: Any) -> str:
+    if isinstance(value, list) and len(value) > _MOST_SHOWN:
+        return f"{len(value)} items"
     return "(not set)" if value is None else json.dumps(value, ensure_ascii=False)

@@ -12,11 +12,12 @@ from dataclasses import fields, is_dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from hardy.config.checking import dotted_settings
 from hardy.config.digests import digests
 from hardy.config.settings import Settings
+from hardy.config.trees import create, resolved, unresolved
 from hardy.credentials import HIDDEN, is_credential, is_sure_credential
 from hardy.text import redact
 
@@ -49,8 +50,8 @@ def flatten_with_digests(tree: DictConfig, settings: Settings) -> dict[str, Any]
 def _flatten(tree: DictConfig, is_masked: Callable[[str, Any], bool], hide: bool) -> dict[str, Any]:
     """With `hide`, what may be a credential is also hidden where only resolving brings it out."""
     # Masked before anything is resolved, so that no interpolation carries a credential elsewhere.
-    masked = _mask(OmegaConf.to_container(tree), "", is_masked, hide)
-    values = resolved(OmegaConf.create(masked, flags={"allow_objects": True}))
+    masked = _mask(unresolved(tree), "", is_masked, hide)
+    values = resolved(create(masked, allow_objects=True))
     del values["trainer"]
     return dict(_dotted(_as_json(values, hide), ""))
 
@@ -60,20 +61,6 @@ def _resolves_to_credential(tree: DictConfig, key: str, value: Any) -> bool:
         with suppress(Exception):  # A resolver is the user's code, and can raise anything.
             value = str(OmegaConf.select(tree, key))
     return is_sure_credential(key, value)
-
-
-def resolved(node: Any) -> Any:
-    """Plain containers. An interpolation that cannot be resolved stays as written."""
-    if not isinstance(node, DictConfig | ListConfig):
-        return node
-    values: Any = OmegaConf.to_container(node)
-    values = values if isinstance(values, dict) else list(values)
-    for key in values if isinstance(values, dict) else range(len(values)):
-        try:
-            values[key] = resolved(node[key])
-        except Exception:  # A resolver is the user's code, and can raise anything.
-            continue
-    return values
 
 
 def _mask(value: Any, key: str, is_masked: Callable[[str, Any], bool], hide: bool) -> Any:

@@ -12,11 +12,13 @@ from omegaconf import AnyNode, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hardy.config.checking import DEFAULTS, check_settings, error_at
-from hardy.config.flattening import flatten, flatten_with_digests, resolved
+from hardy.config.flattening import flatten, flatten_with_digests
+from hardy.config.limits import TOO_DEEP, check_size
 from hardy.config.locations import locate
 from hardy.config.overrides import apply_overrides, command_line, is_file
 from hardy.config.scalars import interpret
 from hardy.config.settings import Settings
+from hardy.config.trees import create, resolved, unresolved
 from hardy.config.yaml_files import Document, read_file
 from hardy.errors import UsageError
 from hardy.launch.exits import exit_on_error
@@ -49,7 +51,7 @@ def prepare(cfg: Mapping[Any, Any] | DictConfig | str | os.PathLike[str] | None)
         cfg = _load([cfg], [])
     with _explained({}):
         tree = _copy({} if cfg is None else cfg)
-        written: Any = OmegaConf.to_container(tree)
+        check_size(written := unresolved(tree), {})
         written_run_dir = (
             str(written["trainer"].get("run_dir")) if isinstance(written["trainer"], dict) else ""
         )
@@ -63,14 +65,15 @@ def prepare(cfg: Mapping[Any, Any] | DictConfig | str | os.PathLike[str] | None)
 
 def _load(files: Sequence[str | os.PathLike[str]], args: Sequence[str]) -> DictConfig:
     document = Document()
-    for path in [*files, *filter(is_file, args)]:
-        layer = read_file(path)
-        layer.values = _nest_settings(layer.values, layer.places)
-        document.merge(layer)
-    apply_overrides(document, [arg for arg in args if not is_file(arg)])
-    values = {key: interpret(value, as_text=key == "trainer") for key, value in document.values.items()}
     with _explained(document.places):
-        tree = OmegaConf.create(_nest_settings(values, document.places))
+        for path in [*files, *filter(is_file, args)]:
+            layer = read_file(path)
+            layer.values = _nest_settings(layer.values, layer.places)
+            document.merge(layer)
+        apply_overrides(document, [arg for arg in args if not is_file(arg)])
+        values = {key: interpret(value, as_text=key == "trainer") for key, value in document.values.items()}
+        check_size(values, document.places)
+        tree = create(_nest_settings(values, document.places))
         parsed = asdict(_check(tree, document.places))
         _adopt(tree.trainer, _literal(parsed))
     return tree
@@ -80,13 +83,14 @@ def _copy(cfg: Any) -> DictConfig:
     values: Any
     if isinstance(cfg, DictConfig):
         # The interpolations in a part of a larger config point outside it.
-        values = OmegaConf.to_container(cfg) if cfg._get_parent() is None else resolved(cfg)
+        values = unresolved(cfg) if cfg._get_parent() is None else _plain(cfg)
     elif isinstance(cfg, Mapping):
+        check_size(cfg, {})
         values = _plain(cfg)
     else:
         hint = " Pass vars(args)." if type(cfg).__name__.endswith("Namespace") else ""
         raise UsageError(f"A config is a dict, a DictConfig or a path, not a {type(cfg).__name__}.{hint}")
-    tree = OmegaConf.create(_nest_settings(values, {}), flags={"allow_objects": True})
+    tree = create(_nest_settings(values, {}), allow_objects=True)
     if isinstance(cfg, DictConfig):
         OmegaConf.copy_cache(cfg, tree)  # So that `${now:...}` is the same time in both.
     return tree
@@ -94,6 +98,7 @@ def _copy(cfg: Any) -> DictConfig:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, DictConfig):
+        check_size(unresolved(value._get_root()), {})
         return resolved(value)
     if is_dataclass(value):  # OmegaConf would turn it into a dict, and its methods would be gone.
         return AnyNode(value, flags={"allow_objects": True})
@@ -122,8 +127,8 @@ def _undot(values: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _refuse_misspelt_section(key: str, value: Any, places: Mapping[str, str]) -> None:
-    is_close = difflib.SequenceMatcher(None, key.lower(), "trainer").ratio() > 0.85
-    if is_close and isinstance(value, dict) and any(name in DEFAULTS for name in value):
+    has_settings = isinstance(value, dict) and any(name in DEFAULTS for name in value)
+    if has_settings and difflib.SequenceMatcher(None, key.lower(), "trainer").ratio() > 0.85:
         raise error_at(key, "holds hardy's settings. Did you mean 'trainer'?", places)
 
 
@@ -160,6 +165,8 @@ def _explained(places: Mapping[str, str]) -> Iterator[None]:
     except OmegaConfBaseException as error:
         problem = str(error).partition("\n")[0].rstrip(".")
         raise error_at(str(error.full_key or "The config"), f"cannot be read: {problem}.", places) from None
+    except RecursionError:  # In an object, a dotted key or a chain of interpolations.
+        raise UsageError(f"The config {TOO_DEEP}") from None
 
 
 def _usage(tree: DictConfig) -> str:

@@ -9,12 +9,14 @@ from typing import Any
 
 from hardy.config.checking import DEFAULTS
 from hardy.config.hints import VAGUE_NAMES
+from hardy.config.limits import MOST_DIGITS, MOST_LEVELS, TOO_DEEP, TOO_MANY_DIGITS
 from hardy.config.scalars import Unquoted, interpret
 from hardy.config.typos import is_typo
 from hardy.config.yaml_files import Document, parse
 from hardy.errors import UsageError
 
 _KEY = re.compile(r"[^\s.\[\]-][^\s.\[\]]*(?:\.[^\s.\[\]]+|\[\d+\])*")
+_MOST_SHOWN = 200
 
 
 def command_line() -> list[str]:
@@ -36,7 +38,7 @@ def is_file(arg: str) -> bool:
 def apply_overrides(document: Document, args: Sequence[str]) -> None:
     in_files = set(document.places)
     for arg in args:
-        place = f"argument {arg!r}"
+        place = f"argument {_shorten(arg)!r}"
         key, text = _split(arg, place)
         if in_files and not arg.startswith("+"):
             _refuse_misspelling(key, in_files, place)
@@ -52,6 +54,11 @@ def apply_overrides(document: Document, args: Sequence[str]) -> None:
         document.places[key] = place
 
 
+def _shorten(arg: str) -> str:
+    """For messages. A long value is left out whole: in half a URL, a password would not be recognised."""
+    return arg if len(arg) <= _MOST_SHOWN else f"{arg.partition('=')[0][:_MOST_SHOWN]}=..."
+
+
 def _split(arg: str, place: str) -> tuple[str, str]:
     key, equals, text = arg.lstrip("+").partition("=")
     if key.startswith("-"):
@@ -64,7 +71,12 @@ def _split(arg: str, place: str) -> tuple[str, str]:
     if not text:
         # Most often this is a shell variable that was not set.
         raise UsageError(f"{place}: The value is missing. Write {key}=null to unset it.")
-    return re.sub(r"\[(\d+)\]", r".\1", key), text
+    key = re.sub(r"\[(\d+)\]", r".\1", key)
+    if key.count(".") >= MOST_LEVELS:
+        raise UsageError(f"{place}: This key {TOO_DEEP}")
+    if any(Unquoted(word).has_more_digits_than(MOST_DIGITS) for word in (*key.split("."), text.strip())):
+        raise UsageError(f"{place}: It {TOO_MANY_DIGITS}")
+    return key, text
 
 
 def _refuse_misspelling(key: str, in_files: set[str], place: str) -> None:

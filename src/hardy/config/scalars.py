@@ -18,6 +18,11 @@ class Unquoted(str):
     def is_null(self) -> bool:
         return self in _NULLS
 
+    def has_more_digits_than(self, most: int) -> bool:
+        """Whether it is such an integer. Reading that would fail, or take long."""
+        number = self.replace("\N{MINUS SIGN}", "-")
+        return bool(_INTEGER.fullmatch(number)) and len(number.lstrip("+-").replace("_", "")) > most
+
     def meaning(self) -> Any:
         if self.is_null:
             return None

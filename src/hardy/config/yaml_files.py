@@ -5,11 +5,13 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
 
+from hardy.config import limits
 from hardy.config.scalars import Unquoted
 from hardy.errors import UsageError
 from hardy.rundir.storage import open_folder
@@ -19,6 +21,7 @@ _YAML = "tag:yaml.org,2002:"
 _UNQUOTED = "tag:hardy,unquoted"
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 _INVISIBLE = re.compile("[\xa0\u2000-\u200b\u202f\u2060]|^\u3000")
+_LONG_TEXT = 100_000
 
 
 @dataclass
@@ -43,7 +46,11 @@ def _merge(base: dict[Any, Any], update: dict[Any, Any]) -> None:
 def read_file(path: str | os.PathLike[str]) -> Document:
     name = os.fspath(path)
     document = Document()
-    values = parse(_decode(_read(name)), lambda line: f"{name}:{line}", document.places)
+    if len(data := _read(name)) > limits.MOST_CHARACTERS:
+        raise UsageError(
+            f"{name}: This is over {limits.MOST_CHARACTERS:,} bytes, too large for a config file. Check the path."
+        )
+    values = parse(_decode(data), lambda line: f"{name}:{line}", document.places)
     if isinstance(values, dict):
         document.values = values
     elif values:
@@ -56,7 +63,7 @@ def _read(name: str) -> bytes:
         if "://" in name:
             return open_folder(name).read("")
         with open(os.path.expanduser(name), "rb") as file:  # Not resolved first: it may be a pipe.
-            return file.read()
+            return file.read(limits.MOST_CHARACTERS + 1)
     except FileNotFoundError:
         folder = open_folder(name).parent
         nearby = [other for other in folder.names() if other.endswith((".yaml", ".yml"))]
@@ -78,8 +85,8 @@ def _decode(data: bytes) -> str:
 def parse(text: str, place_of: Callable[[int], str], places: dict[str, str], key: str = "") -> Any:
     """Dicts, lists and scalars. The place of each key under `key` is added to `places`."""
     try:
-        loader = _Loader(text, place_of)
-        root = _expand_aliases(loader.get_single_node() or yaml.ScalarNode(_UNQUOTED, ""))
+        loader, root = _compose(text, place_of)
+        root = loader.expand_aliases(root or yaml.ScalarNode(_UNQUOTED, ""))
         values = loader.construct_document(root)
         places.update(loader.key_places(root, key))
         return values
@@ -89,8 +96,19 @@ def parse(text: str, place_of: Callable[[int], str], places: dict[str, str], key
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UsageError(f"{place_of(line)}: Remove the control character U+{error.character:04X}.") from None
-    except RecursionError:
-        raise UsageError(f"{place_of(1)}: An alias refers to the block that holds it.") from None
+
+
+def _compose(text: str, place_of: Callable[[int], str]) -> tuple["_Loader", yaml.Node | None]:
+    # libyaml parses ten times as fast. `_explain` goes by the wording of Python's parser, so errors come from that.
+    if len(text) > _LONG_TEXT and yaml.__with_libyaml__:
+        with suppress(yaml.YAMLError, UnicodeError):
+            loader, parser = _Loader("", place_of), yaml.CSafeLoader(text)
+            vars(loader).update(
+                {name: getattr(parser, name) for name in ("check_event", "peek_event", "get_event")}
+            )
+            return loader, loader.get_single_node()
+    loader = _Loader(text, place_of)
+    return loader, loader.get_single_node()
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
@@ -120,22 +138,59 @@ def _about_invisible(character: str) -> str:
     return f"Replace the invisible character U+{ord(character):04X} with a space."
 
 
-def _expand_aliases(node: Any) -> Any:
-    """Copy the tree. An alias shares its anchor's node, so an override of one would change both."""
-    node = copy.copy(node)
-    if isinstance(node, yaml.MappingNode):
-        node.value = [(_expand_aliases(key), _expand_aliases(value)) for key, value in node.value]
-    elif isinstance(node, yaml.SequenceNode):
-        node.value = [_expand_aliases(item) for item in node.value]
-    return node
-
-
 class _Loader(yaml.SafeLoader):
     """Loads plain values as `Unquoted`, and refuses what would be misread silently."""
 
     def __init__(self, text: str, place_of: Callable[[int], str]) -> None:
         super().__init__(text)
         self._place_of = place_of
+        self._values = self._characters = self._levels = 0
+        self._anchored: dict[str, tuple[int, int]] = {}
+        """The values and characters under each anchor whose block has ended."""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Count what is read, and stop at the first limit. An alias counts as all that it stands for."""
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        values, characters = self._values, self._characters
+        if isinstance(event, yaml.ScalarEvent):
+            self._values += index is not None  # Keys have none.
+            self._characters += len(event.value)
+            is_long = len(event.value) > limits.MOST_DIGITS and not event.style
+            if is_long and Unquoted(event.value).has_more_digits_than(limits.MOST_DIGITS):
+                raise self._error(event, f"This line {limits.TOO_MANY_DIGITS}")
+        elif not isinstance(event, yaml.AliasEvent):
+            self._values += 1
+            self._check_level(event, self._levels + 1)
+        elif event.anchor in self._anchored:
+            self._values += self._anchored[event.anchor][0]
+            self._characters += self._anchored[event.anchor][1]
+        elif event.anchor in self.anchors:
+            raise self._error(event, "An alias refers to the block that holds it.")
+        if problem := limits.excess(self._values, self._characters):
+            raise self._error(event, f"The config {problem}")
+        self._levels += 1
+        node = super().compose_node(parent, index)
+        self._levels -= 1
+        if event.anchor:
+            self._anchored.setdefault(event.anchor, (self._values - values, self._characters - characters))
+        return node
+
+    def expand_aliases(self, node: Any, level: int = 1) -> Any:
+        """Copy the blocks. An alias shares its anchor's node, so an override of one would change both."""
+        if isinstance(node, yaml.ScalarNode):
+            return node
+        self._check_level(node, level)
+        node, expand = copy.copy(node), self.expand_aliases
+        if isinstance(node, yaml.MappingNode):
+            # When it merges blocks, PyYAML drops a key whose node it has seen before.
+            node.value = [(copy.copy(key), expand(value, level + 1)) for key, value in node.value]
+        else:
+            node.value = [expand(item, level + 1) for item in node.value]
+        return node
+
+    def _check_level(self, node: Any, level: int) -> None:
+        if level > limits.MOST_LEVELS:
+            raise self._error(node, f"The config {limits.TOO_DEEP}")
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         lines: dict[str | int, int] = {}
@@ -183,7 +238,8 @@ class _Loader(yaml.SafeLoader):
                 yield from self.key_places(value, dotted)
         elif isinstance(node, yaml.SequenceNode):
             for index, item in enumerate(node.value):
-                yield from self.key_places(item, f"{path}.{index}")
+                if not isinstance(item, yaml.ScalarNode):
+                    yield from self.key_places(item, f"{path}.{index}")
 
     def _key(self, node: yaml.Node) -> str | int:
         if not isinstance(node, yaml.ScalarNode):
@@ -191,7 +247,7 @@ class _Loader(yaml.SafeLoader):
         key = self.construct_object(node)
         return key.meaning() if isinstance(key, Unquoted) and type(key.meaning()) is int else str(key)
 
-    def _error(self, node: yaml.Node, problem: str) -> UsageError:
+    def _error(self, node: Any, problem: str) -> UsageError:
         return UsageError(f"{self._place_of(node.start_mark.line + 1)}: {problem}")
 
 

@@ -15,6 +15,7 @@ from hardy.distributed.gpu import GpuMonitor
 from hardy.distributed.placement import DataRank
 from hardy.distributed.stalls import Stage
 from hardy.errors import StopTraining, UsageError
+from hardy.parallel.buffer_sync import BufferSync
 from hardy.parallel.strategy import Reducer, Strategy
 from hardy.progress import Phase
 from hardy.state.attributes import Attributes
@@ -27,20 +28,20 @@ class DDPStrategy(Strategy):
     def __init__(self, context: RunContext, group: dist.ProcessGroup, gpu: GpuMonitor) -> None:
         self.data_rank = DataRank(context.peers.rank, context.peers.size)
         self._context, self._group, self._gpu = context, group, gpu
+        self._buffer_sync = BufferSync(context.peers, self.broadcast)
 
     def wrap(self, parameters: list[nn.Parameter], modules: Iterable[nn.Module]) -> Reducer:
         activity, finds_unused = self._context.activity, self._context.settings.find_unused_parameters
         activity.enter(Phase.START)
-        return DDPReducer(parameters, modules, self._group, activity, self._gpu, finds_unused)
+        return DDPReducer(
+            parameters, modules, self._group, activity, self._gpu, self._buffer_sync, finds_unused
+        )
 
     def count_collectives(self) -> int:
         return compat.count_collectives(apart_from=self._group)
 
     def sync_buffers(self, buffers: Buffers) -> bool:
-        has_same_shapes = buffers.match_backup(live := buffers.live())
-        # A rank that failed still has the old shapes, and all must make the same call.
-        self.broadcast(live if has_same_shapes else buffers.clone_backup())
-        return has_same_shapes
+        return self._buffer_sync.run(buffers)
 
     def sync_resized_buffers(self, buffers: Buffers) -> None:
         buffers.take_forms(self._context.peers.broadcast("buffers", buffers.forms()), self._context.device)
@@ -88,10 +89,11 @@ class DDPReducer(Reducer):
         group: dist.ProcessGroup,
         activity: Activity,
         gpu: GpuMonitor,
+        buffer_sync: BufferSync,
         finds_unused: bool,
     ) -> None:
         self._parameters, self._finds_unused = parameters, finds_unused
-        self._activity, self._gpu = activity, gpu
+        self._activity, self._gpu, self._buffer_sync = activity, gpu, buffer_sync
         wanted = {id(parameter) for parameter in parameters}
         embeddings = (m for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse)
         sparse = {id(module.weight): module for module in embeddings if id(module.weight) in wanted}
@@ -155,10 +157,12 @@ class DDPReducer(Reducer):
         ]
         self._add_zeros(missing)
         unused, self._unused, self._before = self._unused, set(), None
+        self._buffer_sync.before_readback()
         return sorted(unused)
 
     def after_sync(self) -> None:
         self._gpu.clear_marks()
+        self._buffer_sync.after_readback()
 
     def _add_zeros(self, indices: list[int]) -> None:
         if indices:
