@@ -50,7 +50,9 @@ def main():
     torch.set_num_threads(1)
     print("| Steps a second | 0.5% bad | Clean | Ratio (range) | Target |\n|---|---|---|---|---|")
     for steps, workers, times in ((150, 1, rounds), (150, 0, rounds), (1500, 1, 1)):
-        found = [{how: rates(how, steps, workers) for how in (None, "unreadable", "NaN")} for _ in range(times)]
+        found = [
+            {how: rates(how, steps, workers) for how in (None, "unreadable", "NaN")} for _ in range(times)
+        ]
         for how in ("unreadable", "NaN"):
             for epoch, (what, target) in enumerate((("new", ""), ("known", "at least 0.95"))):
                 pairs = [(one[how][epoch], one[None][epoch]) for one in found]

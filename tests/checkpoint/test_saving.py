@@ -116,6 +116,26 @@ def test_where_a_copy_does_not_fit_on_one_rank_all_save_directly(jobs):
     assert_each_holds_its_own_step(job)
 
 
+def test_a_copy_that_fails_in_the_training_thread_is_not_written(monkeypatch):
+    has_failed = threading.Event()
+
+    def copy(*_):
+        if threading.current_thread().name.startswith("hardy-copy"):
+            has_failed.wait(60)
+        else:
+            has_failed.set()
+            raise MemoryError
+
+    copier, tensors = StagingBuffer(torch.device("cpu"), 1), {"a": torch.empty(6 << 20)}
+    monkeypatch.setattr("hardy.compat.foreach_copy_", copy)
+    assert copier.reserve(tensors)
+    copier.start_copy(tensors, stable={"a"})
+    with pytest.raises(MemoryError):
+        copier.await_copy()
+    with pytest.raises(RuntimeError, match="cut short"):
+        copier.complete()
+
+
 def test_the_copy_reuses_its_memory():
     copier, tensors = (
         StagingBuffer(torch.device("cpu"), 1),

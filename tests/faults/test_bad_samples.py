@@ -177,7 +177,8 @@ def test_a_step_with_collectives_of_its_own_is_skipped_without_a_search(jobs):
 
 def test_a_bug_in_many_samples_stops_the_run_and_they_are_used_once_it_is_fixed(jobs):
     job = jobs(Picky, size=400, batch_size=8, trainer__max_epochs=2)
-    assert job.run(1, [bad_label(index) for index in range(0, 400, 7)]).code == 1
+    job.arm([bad_label(index) for index in range(0, 400, 7)])
+    assert job.attempt(1).code == 1 and "bad label" in job.status["reason"]
     assert 0 < len(named(job, "sample_quarantined")) <= 12
     assert job.run(1).code == 0
     assert {index for row in job.trace if row["epoch"] == 1 for index in row["indices"]} == set(range(400))

@@ -22,6 +22,10 @@ def becomes(change, place="sample", **when):
     return Fault(place, change, **{"times": None} | when)
 
 
+LARGE = becomes(lambda sample: sample | {"unused": torch.zeros(1 << 17)})
+"""Only large tensors come from a worker in shared memory."""
+
+
 def named(job, *kinds):
     return {index for event in job.events(*kinds) for index in event["indices"]}
 
@@ -38,7 +42,7 @@ def all_but(*indices):
 def test_a_sample_that_fails_and_then_works_changes_nothing(job, undisturbed, ranks, workers):
     faults = [
         raises(OSError("stale handle"), place="sample", index=7, times=2),
-        raises(ValueError("half a file"), place="sample", index=30, skip=1),
+        raises(ValueError("half a file"), place="sample", index=30, skip=2),  # A probe may have read it once.
         raises(TimeoutError(), place="val sample", index=4),
     ]
     assert job.attempt(ranks, faults, num_workers=workers).state == undisturbed(ranks)
@@ -139,7 +143,7 @@ def test_a_worker_that_freezes_while_it_hands_over_a_batch_is_replaced(job, undi
             child.suspend()
         return value
 
-    faults = [Fault("forward", freeze_workers, step=2)]
+    faults = [LARGE, Fault("forward", freeze_workers, step=2)]
     outcome = job.run(1, faults, num_workers=1, trainer__faults__sample_timeout=2)
     assert (outcome.state, outcome.attempts, len(job.events("worker_replaced"))) == (undisturbed(1), 1, 1)
 
@@ -235,7 +239,7 @@ def use_up_descriptors(value):
 
 
 def test_running_out_of_file_descriptors_goes_on_with_fewer_workers(job, undisturbed):
-    outcome = job.attempt(1, [Fault("forward", use_up_descriptors, step=2)], num_workers=4)
+    outcome = job.attempt(1, [LARGE, Fault("forward", use_up_descriptors, step=2)], num_workers=4)
     assert outcome.state == undisturbed(1)
     message = job.events("workers_reduced")[0]["message"]
     assert "Continuing with 2 workers" in message and "ulimit -n" in message
@@ -253,7 +257,7 @@ def shrink_shared_memory():
     os.geteuid() != 0 and not os.environ.get("HARDY_REQUIRE_SERVICES"), reason="mounting needs root"
 )
 def test_running_out_of_shared_memory_goes_on_with_fewer_workers(job, undisturbed):
-    assert job.run(1, num_workers=2, before=shrink_shared_memory).state == undisturbed(1)
+    assert job.run(1, [LARGE], num_workers=2, before=shrink_shared_memory).state == undisturbed(1)
     assert "/dev/shm" in job.events("workers_reduced")[0]["message"]
 
 
@@ -319,8 +323,10 @@ def test_a_thousand_alike_do_not_flood_the_log(job):
 
 
 def test_the_samples_of_a_skipped_validation_step_count_as_lost(job):
-    outcome = job.attempt(1, [raises(RuntimeError("bad label"), place="validation", step=39, times=3)])
-    assert outcome.result["metrics"]["val/skipped"] == 3
+    outcome = job.attempt(
+        1, [raises(RuntimeError("bad label"), place="validation", step=39, skip=3, times=None)]
+    )
+    assert outcome.result["metrics"]["val/skipped"] == 2
     assert [event["loader"] for event in job.events("step_skipped")] == ["val"]
 
 

@@ -45,7 +45,7 @@ def one_server_in_eight(sample):
         (TimeoutError(errno.ETIMEDOUT, "Connection timed out"), one_server_in_eight, 2, 1),
         (FileNotFoundError(errno.ENOENT, "No such file"), one_server_in_eight, 1, 0),
         (RuntimeError("the client has no session"), one_server_in_eight, 1, 0),
-        (OSError(errno.EIO, "Input/output error"), lambda sample: sample["index"] % 50 == 3, 1, 0),
+        (OSError(errno.EIO, "Input/output error"), lambda sample: sample["index"] % 50 == 4, 1, 0),
     ],
     ids=["timeouts", "a lost mount", "a library's own error", "a few files"],
 )

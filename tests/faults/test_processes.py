@@ -63,6 +63,11 @@ def test_state_of_each_ranks_own_is_never_rescued_and_start_up_says_so(jobs):
     assert "no rescue checkpoint" in job.log
 
 
+class WithOptimizerPlace(Toy):
+    def on_fit_start(self):
+        self.optimizers[0].register_step_post_hook(lambda *_: at("optimizer", step=self.step))
+
+
 def hold_the_gil(value):
     ctypes.PyDLL(None).sleep(3600)
 
@@ -72,14 +77,15 @@ def hold_the_gil(value):
     [
         (hang(1, step=7), "Rank 1 hung in phase 'forward'"),
         (hang(0, "backward", step=7), "Rank 0 hung in phase 'backward'"),
-        (hang(2, "after update", step=6), "Rank 2 hung in phase 'update'"),
+        (hang(2, "optimizer", step=6), "Rank 2 hung in phase 'update'"),
         (send(signal.SIGSTOP, 0, step=7), "Rank 0 has stopped responding"),
         (send(signal.SIGSTOP, 1, "after update", step=6), "Rank 1 has stopped responding"),
         (Fault("forward", hold_the_gil, 2, step=7), "Rank 2 has stopped responding"),
     ],
     ids=["forward", "backward", "update", "stopped", "stopped while dirty", "frozen"],
 )
-def test_a_rank_that_hangs_is_named_and_the_others_save(job, undisturbed, fault, words):
+def test_a_rank_that_hangs_is_named_and_the_others_save(jobs, undisturbed, fault, words):
+    job = jobs(WithOptimizerPlace)
     outcome = job.run(3, [fault], **IMPATIENT)
     assert (outcome.state, resumed_at(job)) == (undisturbed(3), [7])
     assert words in job.events("end")[0]["message"]
@@ -105,7 +111,7 @@ def test_a_collective_that_never_returns_is_rescued_by_the_watchdog(job, undistu
 
 
 def test_slow_work_raises_no_alarm(job, undisturbed):
-    slow = [("configure", None), ("forward", 0), ("validation", 5), ("epoch end", 5)]
+    slow = [("configure", None), ("forward", 0), ("validation", 5), ("epoch end", 5), ("after update", 7)]
     faults = [sleep(2.5, 1, place, step=step) for place, step in slow] + [sleep(2.5, 2, "sample", skip=20)]
     faults.append(
         Fault("epoch start", lambda _: ctypes.PyDLL(None).sleep(3), 0, step=10)

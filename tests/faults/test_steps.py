@@ -1,6 +1,7 @@
 """Rows S1 to S8: steps that raise, run out of memory, or stop being finite."""
 
 import math
+import signal
 
 import pytest
 import torch
@@ -97,8 +98,13 @@ def test_too_many_skipped_steps_stop_the_run_though_none_are_in_a_row(job):
 
 
 def test_a_skip_is_replayed_after_a_crash(jobs):
-    thrice = raises(RuntimeError("for a while"), step=5, times=3)
-    assert jobs().run(1, [thrice, kill(step=7)]).state == jobs().run(1, [thrice]).state
+    job, failing = (
+        jobs(trainer__checkpoint__every_steps=100),
+        raises(RuntimeError("always"), step=5, times=None),
+    )
+    assert job.attempt(1, [failing, kill(step=7)]).code == -signal.SIGKILL
+    assert job.run(1).state == jobs().run(1, [failing]).state  # Step 5 would work now.
+    assert job.events("start")[1]["step"] == 0
 
 
 def out_of_memory(_):
@@ -170,12 +176,13 @@ def test_a_loss_or_gradient_that_is_not_finite_once_changes_nothing(job, undistu
 
 def test_a_batch_that_is_not_finite_is_skipped_and_leaves_the_buffers_as_before(jobs):
     poisoned = Fault("sample", lambda sample: sample | {"x": sample["x"] * math.nan}, index=17, times=None)
-    job = jobs(trainer__max_epochs=1)
+    whole = {"trainer.max_epochs": 1, "trainer.faults.replace_dropped": True}  # No sample can be left out.
+    job = jobs(**whole)
     outcome = job.attempt(3, [poisoned])
     [event] = job.events("step_skipped")
     assert (event["indices"], len(job.events("step_retried"))) == ([17], 1)
     failing = raises(RuntimeError("the same step"), 0, step=event["step"], times=None)
-    assert outcome.state == jobs(trainer__max_epochs=1).attempt(3, [failing]).state
+    assert outcome.state == jobs(**whole).attempt(3, [failing]).state
 
 
 def test_a_negative_weight_is_named(job):

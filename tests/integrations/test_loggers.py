@@ -184,6 +184,13 @@ def test_a_logger_that_fails_for_a_while_only_warns_and_then_catches_up(jobs, un
     assert "Remote failed" in job.log and "hunter2" not in job.log + str(job.events())
 
 
+def test_a_logger_that_calls_exit_does_not_end_its_thread(jobs):
+    job = jobs(logging_to(Remote))
+    assert job.attempt(1, [raises(SystemExit(1), place="log", step=3)]).code == 0
+    assert_level(received(job), job)
+    assert "SystemExit" in job.events("logger_failed")[0]["message"]
+
+
 def test_one_step_that_a_logger_rejects_does_not_hold_up_the_rest(jobs):
     job = jobs(logging_to(Remote))
     assert job.attempt(1, [raises(ValueError("no"), place="log", step=3, times=None)]).code == 0

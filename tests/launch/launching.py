@@ -91,10 +91,10 @@ class Site:
     def tell(self, word):
         (self.folder / word).touch()
 
-    def start(self, *args, env=None, host=None, nohup=False):
+    def start(self, *args, env=None, host=None, nohup=False, log=None):
         """`hardy run`, on the test host whose first process is `host`."""
         request = {"args": list(map(str, args)), "env": self.env | (env or {}), "host": host, "nohup": nohup}
-        log = self._new_log()
+        log = log or self._new_log()
         pid = self._starter.ask(request | {"cwd": str(self.folder), "output": str(log)})
         self._launches.append(Launch(pid, lambda: self._starter.ask(pid), log))
         return self._launches[-1]

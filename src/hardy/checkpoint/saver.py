@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -17,8 +18,11 @@ from hardy.checkpoint.staging import DirectFetcher, StagingBuffer
 from hardy.checkpoint.tensor_files import describe, in_file_order
 from hardy.checkpoint.writer import Writer, WriteRequest, WriteResult, WriteStatus, assign_writers
 from hardy.distributed.context import RunContext
+from hardy.distributed.links import PeerLost
 from hardy.distributed.peers import Peers
-from hardy.errors import Failed, HardyError, Interrupted, StopWithoutSaving
+from hardy.errors import Crashed, Failed, HardyError, Interrupted, StopWithoutSaving
+from hardy.faults.classification import is_out_of_memory
+from hardy.faults.failures import Failure
 from hardy.progress import Phase
 from hardy.rundir.events import Event, EventKind, notice
 from hardy.rundir.ownership import Ownership, Replaced
@@ -65,6 +69,7 @@ class Saver:
         keep = max(context.settings.checkpoint.keep, 3 if context.settings.faults.spike_factor else 1)
         self._catalog = Catalog(ownership.run)
         self._retention = Retention(self._catalog, ownership, keep, self._warn_of_pruning)
+        self._deadline = partial(context.activity.in_background, "writing a checkpoint")
         self._serials = count(1)
         self._thread: threading.Thread | None = None
         self._pruner: threading.Thread | None = None
@@ -80,7 +85,11 @@ class Saver:
         return self._progress.part == 0 and self._schedule.is_due_at(self._progress.step)
 
     def is_due_or_has_failed(self) -> bool:
-        """Whether a save has failed, or it is time for one. Rank 0 decides, and the vote tells the others."""
+        """Whether a save has failed, or it is time for one. The vote tells the other ranks."""
+        if isinstance(
+            self._result, BaseException
+        ):  # Only this rank knows, and the other writers wait for it.
+            return True
         if self._peers.rank or (self._thread is not None and self._thread.is_alive()):
             return False
         return (self._result is not None and not _is_saved(self._result)) or self._schedule.is_time()
@@ -110,15 +119,16 @@ class Saver:
 
         def write() -> None:
             try:
-                use_device(self._context.device)
-                if fits:
-                    self._staging.complete()
+                with self._deadline():
+                    use_device(self._context.device)
+                    if fits:
+                        self._staging.complete()
                 self._result = self._write_and_prune(request, why, position, began, pause if fits else None)
             except BaseException as error:
                 self._result = error
+                self._record_death(name, error)
 
-        self._thread = threading.Thread(target=write, name="hardy-save", daemon=True)
-        self._thread.start()
+        self._thread = _start_thread("hardy-save", write)
         # A rescue could carry the run past a checkpoint that is to be kept, and it would never be made again.
         is_kept = (name.is_best or name.is_milestone) and self._peers.size > 1
         if not fits or is_kept or self.replicas_differ:
@@ -144,7 +154,7 @@ class Saver:
             return
         self._begun_position, self.replicas_differ = None, False
         if not isinstance(result, WriteResult):
-            raise result or AssertionError("a save ended without a result")
+            raise self._explain_death(result or AssertionError("a save ended without a result"))
         if result.status is WriteStatus.BAD_WEIGHTS:
             raise BadWeights(result.detail)
         if result.status is WriteStatus.REPLACED:
@@ -170,10 +180,8 @@ class Saver:
 
     def prune(self) -> None:
         """Apply retention in the background. For rank 0, once a load has shown that this step's checkpoint is good."""
-        self._pruner = threading.Thread(
-            target=self._retention.prune, args=(self._progress.step,), name="hardy-prune", daemon=True
-        )
-        self._pruner.start()
+        prune = partial(self._retention.prune, self._progress.step)
+        self._pruner = _start_thread("hardy-prune", lambda: self._delete_old(prune))
 
     def rescue(self, turn: int, show_progress: ShowProgress) -> bool:
         """Save alone, with no collective, while the state lock is frozen. Returns whether this state is saved."""
@@ -262,12 +270,19 @@ class Saver:
     ) -> WriteResult:
         is_first = self._peers.rank == 0
         if is_first and self._may_have_leftovers:  # They may hold the space that this save needs.
-            self._retention.sweep(request.name.serial)
+            self._delete_old(lambda: self._retention.sweep(request.name.serial))
         result = self._write(request, self._writer_peers, why, position, began, pause)
         self._may_have_leftovers = not result.is_saved
         if is_first and result.is_saved:
-            self._retention.prune(request.name.step, request.name)
+            self._delete_old(lambda: self._retention.prune(request.name.step, request.name))
         return result
+
+    def _delete_old(self, delete: Callable[[], None]) -> None:
+        with self._context.activity.in_background("deleting old checkpoints"):
+            try:
+                delete()
+            except BaseException as error:
+                self._warn_of_pruning(f"Could not remove old checkpoints: {Failure.of(error).summary}")
 
     def _write(
         self,
@@ -280,19 +295,20 @@ class Saver:
     ) -> WriteResult:
         """Write and record a checkpoint. Without `pause`, training stands still throughout."""
         recorder, activity = self._context.recorder, self._context.activity
-        recorder.flush()  # A resumed run does not redo these steps, so it would never log them.
-        writer = Writer(
-            self._ownership, peers, self._context.settings.faults.outage_timeout, self._before_commit
-        )
+        with self._deadline():
+            recorder.flush()  # A resumed run does not redo these steps, so it would never log them.
+        outage_timeout = self._context.settings.faults.outage_timeout
+        writer = Writer(self._ownership, peers, outage_timeout, self._before_commit, self._deadline)
         name, result = request.name, writer.write(request)
         if not result.is_saved:
             if peers.rank == 0 and result.status in (WriteStatus.OUTAGE, WriteStatus.REFUSED):
                 message = (
                     f"Could not save step {name.step}: {result.detail}. The earlier checkpoints are intact."
                 )
-                recorder.record(
-                    Event(EventKind.CHECKPOINT_FAILED, message, step=name.step, cause=result.cause)
-                )
+                with self._deadline():
+                    recorder.record(
+                        Event(EventKind.CHECKPOINT_FAILED, message, step=name.step, cause=result.cause)
+                    )
             return result
         seconds = time.monotonic() - began
         activity.save_seconds = max(seconds, 0.5 * activity.save_seconds)
@@ -303,7 +319,8 @@ class Saver:
                     self._after_commit(name)
         if peers.rank == 0:
             pause = seconds if pause is None else min(seconds, pause + self._staging.later_wait)
-            self._record(name, why, result.size, pause, seconds)
+            with self._deadline():
+                self._record(name, why, result.size, pause, seconds)
         return result
 
     def _record(self, name: Name, why: SaveReason, size: int, pause: float, seconds: float) -> None:
@@ -317,6 +334,21 @@ class Saver:
         if is_typical and (news := self._schedule.adapt(pause, seconds - pause)):
             recorder.record(Event(EventKind.INTERVAL, news, details={"seconds": self._schedule.interval}))
 
+    def _record_death(self, name: Name, error: BaseException) -> None:
+        if not isinstance(error, PeerLost):  # The watchdog reports that.
+            failure = Failure.of(error)
+            message = f"Could not save step {name.step}: rank {self._peers.rank} raised {failure.summary}"
+            event = Event.about(failure, EventKind.CHECKPOINT_FAILED, message, step=name.step)
+            self._context.recorder.record(event)
+
+    def _explain_death(self, error: BaseException) -> Exception:
+        """The error for the training thread to raise. Those that would pass for a bug or an exit become a restart."""
+        if isinstance(error, Exception) and not is_out_of_memory(error):
+            return error
+        failure = Failure.of(error)
+        reason = f"The checkpoint writer of rank {self._peers.rank} raised {failure.summary}"
+        return Crashed(f"{reason}\n{failure.traceback}")
+
     def _explain(self, result: WriteResult) -> HardyError:
         what = "The checkpoint" if self._failures == 1 else f"{self._failures} checkpoints in a row"
         problem = f"{what} could not be saved in {self._catalog.root}: {result.detail}."
@@ -326,6 +358,12 @@ class Saver:
 
     def _warn_of_pruning(self, message: str) -> None:
         self._context.recorder.record(Event(EventKind.PRUNE_FAILED, message, cause="prune"))
+
+
+def _start_thread(name: str, work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, name=name, daemon=True)
+    thread.start()
+    return thread
 
 
 def _is_saved(result: WriteResult | BaseException | None) -> bool:

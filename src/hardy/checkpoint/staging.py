@@ -125,6 +125,7 @@ class _HostCopy:
         self._batches = deque(_batches(pairs))
         self._helping = threading.Lock()
         self._copier: Future[None] | None = None
+        self._is_incomplete = False
         if len(self._batches) > 1:
             pool = ThreadPoolExecutor(1, "hardy-copy")
             self._copier = pool.submit(self._work)
@@ -142,14 +143,19 @@ class _HostCopy:
 
     def help(self) -> None:
         with self._helping:
-            self._work()
+            try:
+                self._work()
+            except BaseException:  # The batch that it took still holds the last save's values.
+                self._is_incomplete = True
+                raise
         self.wait()
 
     def wait(self) -> None:
         if self._copier is not None:
             self._copier.result()
         with self._helping:
-            pass
+            if self._is_incomplete:
+                raise RuntimeError("The copy of the state was cut short by an error in the training thread.")
 
 
 def _batches(pairs: list[Pair]) -> Iterator[list[Pair]]:

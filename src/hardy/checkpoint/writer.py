@@ -1,7 +1,7 @@
 """Writing one checkpoint, with as many ranks as take part. All of them learn how it went."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -86,9 +86,11 @@ class Writer:
         peers: Peers,
         outage_timeout: float,
         before_commit: Callable[[Name], object],
+        deadline: Callable[[], AbstractContextManager[None]],
     ) -> None:
+        """`deadline` is entered for each try at the storage, and not while waiting for another rank's."""
         self._catalog, self._ownership, self._peers = Catalog(ownership.run), ownership, peers
-        self._outage_timeout, self._before_commit = outage_timeout, before_commit
+        self._outage_timeout, self._before_commit, self._deadline = outage_timeout, before_commit, deadline
 
     def write(self, request: WriteRequest) -> WriteResult:
         """Rank 0 marks the folder, every rank writes its part, and rank 0 commits the manifest."""
@@ -106,14 +108,18 @@ class Writer:
                 )
                 result = replace(result, size=size or 0)
         if is_first and result.status not in (WriteStatus.SAVED, WriteStatus.OUTAGE):
-            with suppress(OSError):  # The next save, or the next start, removes what is left.
+            with (
+                suppress(OSError),
+                self._deadline(),
+            ):  # The next save, or the next start, removes what is left.
                 self._catalog.delete(request.name)
         return from_json(WriteResult, peers.broadcast("committed", to_json(result)))
 
     def _try(self, request: WriteRequest, action: Callable[[], Any]) -> tuple[Any, WriteResult]:
         def once() -> Any:
             request.on_try()
-            return action()
+            with self._deadline():
+                return action()
 
         try:
             return retry_io(once, self._outage_timeout, "write a checkpoint"), WriteResult()

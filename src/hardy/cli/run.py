@@ -1,7 +1,6 @@
 """`hardy run`: launch a script, and restart it when a rank is lost."""
 
 import os
-import sys
 import tempfile
 import time
 import uuid
@@ -12,6 +11,7 @@ from pathlib import Path
 from hardy.launch.event_loop import EventLoop, import_torch
 from hardy.launch.flags import parse_flags
 from hardy.launch.forkserver.client import ForkServer
+from hardy.reporting import console
 from hardy.system import require_linux
 
 
@@ -31,8 +31,7 @@ def main(argv: Sequence[str]) -> int:
         from hardy.launch.agent import Agent
 
         exit_code = Agent(flags, event_loop, server, Path(scratch), uuid.uuid4().hex[:12]).launch()
-    if event_loop.has_running_threads:
+    if not console.flush() or event_loop.has_running_threads:
         # A thread that returns from a call to the store while the interpreter shuts down aborts the process.
-        sys.stdout.flush()
         os._exit(exit_code)
     return exit_code

@@ -17,8 +17,14 @@ class BatchPickler(ForkingPickler):
 
     def reducer_override(self, value: Any) -> Any:
         # At the level of storages, tensors that are views of each other stay so.
-        if type(value) is torch.UntypedStorage and value.device.type == "cpu" and 0 < len(value) <= _LARGEST_COPIED:
-            return _storage_of, (bytearray(torch.empty(0, dtype=torch.uint8, device="cpu").set_(value).numpy().data),)
+        if (
+            type(value) is torch.UntypedStorage
+            and value.device.type == "cpu"
+            and 0 < len(value) <= _LARGEST_COPIED
+        ):
+            return _storage_of, (
+                bytearray(torch.empty(0, dtype=torch.uint8, device="cpu").set_(value).numpy().data),
+            )
         return NotImplemented
 
 

@@ -12,12 +12,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 
 from hardy import compat, seeds
+from hardy.data.pickling import BatchPickler
 from hardy.data.sample_reader import IDLE, WHOLE_BATCH, Reader, Reply, SampleError
 from hardy.distributed.signals import DUMP_SIGNAL, STOP_SIGNALS
 from hardy.faults.failures import ErrorKind, Failure
@@ -70,7 +70,7 @@ def serve(config: WorkerConfig, pipe: Connection, stacks: Connection, counters: 
         mark(WHOLE_BATCH)
         _set_worker_info(config, task)
         try:
-            outbox.put(ForkingPickler.dumps(init_failure or config.reader.read(task, mark)))  # type: ignore[arg-type]
+            outbox.put(BatchPickler.dumps(init_failure or config.reader.read(task, mark)))  # type: ignore[arg-type]
         except Exception as error:
             outbox.put(pickle.dumps(Reply(errors=[SampleError.of(WHOLE_BATCH, error)])))
 

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -16,6 +17,15 @@ class UnvotedError:
     text: str
     timeout: float
     """How long the other ranks may take to reach that vote."""
+
+
+@dataclass(eq=False)
+class BackgroundWork:
+    """A call to the storage or the GPU that another thread than the training thread is making."""
+
+    what: str
+    seconds: float = 0.0
+    """How long it has taken so far. The watchdog counts them."""
 
 
 class Activity:
@@ -34,6 +44,7 @@ class Activity:
         self.is_in_hook = False
         """For the hooks of every step. They get a hook's timeout, without the heartbeats that announce a slow phase."""
         self.unvoted_error: UnvotedError | None = None
+        self.background: list[BackgroundWork] = []
         self._watched: Container[Phase] = ()
         self._on_watched: Callable[[], None] = lambda: None
         self._since = perf_counter()
@@ -49,6 +60,15 @@ class Activity:
     def tick(self, _detail: object = None) -> None:
         """Show that the phase is making progress."""
         self.moves += 1
+
+    @contextmanager
+    def in_background(self, what: str) -> Iterator[None]:
+        """Give another thread's work a deadline of `stall_timeout`. Waits for other ranks belong outside."""
+        self.background.append(work := BackgroundWork(what))
+        try:
+            yield
+        finally:
+            self.background.remove(work)
 
     def watch(self, phases: Container[Phase], callback: Callable[[], None]) -> None:
         """From now on, call `callback` in the training thread when it enters one of these phases."""

@@ -16,12 +16,14 @@ class TimeoutClass(IntEnum):
     STEPPING = 1
     SLOW = 2
     PREPARING = 3
-    """Loading, importing, compiling or in a debugger."""
+    """Loading, importing, compiling, writing events or in a debugger."""
 
 
 SLOW_PHASES = (Phase.START, Phase.VALIDATION, Phase.HOOK, Phase.SAVE)
 _COMPILER_AND_IMPORT_FILES = (*compat.COMPILER_FILES, "importlib._bootstrap>")
 _DEBUGGER_FILES = ("/bdb.py", "/pdb.py", "/pydevd.py")
+_RUN_FOLDER_FILES = ("/rundir/journal.py", "/rundir/in_flight.py")
+_LEAST_OVERDUE_SECONDS = 5.0
 
 
 def choose_timeout(
@@ -30,7 +32,7 @@ def choose_timeout(
     """Rate the training thread's work. `stack` has the file of each of its frames, if it has stalled."""
     if any(file.endswith(_DEBUGGER_FILES) for file in stack):
         return TimeoutClass.PREPARING, math.inf
-    if any(file.endswith(_COMPILER_AND_IMPORT_FILES) for file in stack):
+    if any(file.endswith(_COMPILER_AND_IMPORT_FILES) for file in stack) or waits_for_run_folder(stack):
         return TimeoutClass.PREPARING, limits.stall_timeout
     if phase is Phase.DATA:
         return TimeoutClass.PREPARING, limits.sample_timeout
@@ -41,6 +43,17 @@ def choose_timeout(
     if first_step_timeout is not None:
         return TimeoutClass.SLOW, min(limits.stall_timeout, first_step_timeout)
     return TimeoutClass.STEPPING, limits.step_timeout
+
+
+def waits_for_run_folder(stack: Sequence[str]) -> bool:
+    """Whether the training thread is in one of hardy's own writes, which may come in any phase."""
+    return any(file.endswith(_RUN_FOLDER_FILES) for file in stack)
+
+
+def is_step_overdue(phase: Phase, stalled: float, step_seconds: float) -> bool:
+    """Whether the user's step has taken far longer than usual, though perhaps not `step_timeout` yet."""
+    is_in_step = phase in (Phase.FORWARD, Phase.BACKWARD)
+    return is_in_step and stalled > max(_LEAST_OVERDUE_SECONDS, 4 * step_seconds)
 
 
 def may_be_waiting(own: TimeoutClass, slowest_other: TimeoutClass, has_unvoted_error: bool) -> bool:

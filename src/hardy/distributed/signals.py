@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 
 from hardy.errors import HardyError, Interrupted, Stopped
+from hardy.reporting import console
 from hardy.system import is_interactive
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGINT)
@@ -94,7 +95,7 @@ class StopRequests:
             self._ctrl_c_at = time.monotonic()
             self.request(Stopped("Stopped by Ctrl-C."))
             if os.environ.get("LOCAL_RANK", "0") == "0":
-                os.write(2, b"\nhardy: Saving, then stopping. Press Ctrl-C again to quit at once.\n")
+                console.stderr.write("\nhardy: Saving, then stopping. Press Ctrl-C again to quit at once.\n")
         elif time.monotonic() - self._ctrl_c_at > _ECHO_SECONDS and not is_interactive():
             os._exit(Stopped.exit_code)
 

@@ -12,7 +12,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hardy.cluster import node_name
 from hardy.distributed.alarm import Alarm
@@ -23,17 +23,20 @@ from hardy.distributed.deadlines import (
     allowed_silence,
     choose_timeout,
     is_slow_work,
+    is_step_overdue,
     may_be_waiting,
+    waits_for_run_folder,
 )
 from hardy.distributed.gpu import GpuMonitor
 from hardy.distributed.links import Link, PeerLost
 from hardy.distributed.stalls import GpuReport, explain_stall
 from hardy.durations import format_duration
 from hardy.errors import Crashed, HardyError
-from hardy.faults.failures import AlarmKind
+from hardy.faults.failures import AlarmKind, Failure
 from hardy.launch.client import LauncherClient
 from hardy.progress import Phase
 from hardy.records import from_json, to_json
+from hardy.reporting import console
 from hardy.rundir.process_id import ProcessId, is_stopped, this_process
 
 _TICKS_FOR_GPU_REPORTS = 20
@@ -114,6 +117,17 @@ class Watchdog:
                     link.send(message(link))
 
     def _watch(self) -> None:
+        try:
+            alarm = self._wait_for_alarm()
+        except BaseException as error:  # Without this thread, nothing has a deadline.
+            failure = Failure.of(error)
+            reason = f"The watchdog of rank {self._rank} raised {failure.summary}\n{failure.traceback}"
+            alarm = Alarm(AlarmKind.ERROR, Crashed(reason), blameless=True)
+        if alarm is not None and self.raise_alarm(alarm):
+            self._on_alarm(alarm)
+
+    def _wait_for_alarm(self) -> Alarm | None:
+        """Returns None when closed."""
         with selectors.DefaultSelector() as selector:
             selector.register(self._woken, selectors.EVENT_READ)
             for link in self._links:
@@ -122,7 +136,7 @@ class Watchdog:
             while alarm is None:
                 for key, _ in selector.select(last + self._tick - time.monotonic()):
                     if key.data is None:
-                        return
+                        return None
                     alarm = alarm or self._receive(key.data)
                     if key.data not in self._heard:
                         selector.unregister(key.data)
@@ -130,8 +144,7 @@ class Watchdog:
                     # Time in which this thread did not run is no evidence: the whole job may be suspended.
                     alarm = self._check(min(now - last, 2 * self._tick))
                     last = now
-        if self.raise_alarm(alarm):
-            self._on_alarm(alarm)
+        return alarm
 
     def _receive(self, link: Link) -> Alarm | None:
         try:
@@ -164,9 +177,13 @@ class Watchdog:
         network_failure = None if has_moved else self._check_network()
         if alarm := self._check_nodes() or network_failure or self._check_neighbours(elapsed):
             return alarm
+        if alarm := self._check_background(elapsed):
+            return alarm
         if self._overdue:
-            return self._blame_by_gpu_reports(*self._overdue)
-        return self._check_own_progress(elapsed, has_moved, timeout_class, timeout)
+            alarm = self._blame_by_gpu_reports(*self._overdue)
+        else:
+            alarm = self._check_own_progress(elapsed, has_moved, timeout_class, timeout)
+        return self._blame_blocked_write(alarm) if alarm and alarm.kind is AlarmKind.HANG else alarm
 
     def _check_nodes(self) -> Alarm | None:
         """Ask the launcher for a lost node. A rank's death closes its sockets, and a node's does not."""
@@ -196,6 +213,24 @@ class Watchdog:
                 return Alarm(AlarmKind.NO_HEARTBEAT, error, link.rank, frozen_process=heard.process)
         return None
 
+    def _check_background(self, elapsed: float) -> Alarm | None:
+        """A thread that is stuck in a system call cannot be ended, so only a restart brings its work back."""
+        limits = self._limits
+        for work in self._activity.background.copy():
+            before, work.seconds = work.seconds, work.seconds + elapsed
+            if work.seconds > limits.stall_timeout:
+                reason = (
+                    f"Rank {self._rank} hung for {format_duration(limits.stall_timeout)} while {work.what}.\n"
+                    "  Check the run folder's storage. If it is only slow, raise trainer.faults.stall_timeout."
+                )
+                return Alarm(AlarmKind.HANG, Crashed(reason), blameless=True)
+            if before <= max(limits.outage_timeout, limits.step_timeout) < work.seconds:
+                console.say(
+                    f"WARNING: rank {self._rank} has been {work.what} for {format_duration(work.seconds)}. "
+                    f"After {format_duration(limits.stall_timeout)} that counts as a hang."
+                )
+        return None
+
     def _check_own_progress(
         self, elapsed: float, has_moved: bool, timeout_class: TimeoutClass, timeout: float
     ) -> Alarm | None:
@@ -217,13 +252,32 @@ class Watchdog:
                 f"Rank {self._rank} raised an error, and the others wait for it in the step's own collective."
             )
             return Alarm(AlarmKind.BLOCKED, Crashed(f"{reason}\n{unvoted.text}"))
-        if self._stalled <= timeout:
+        if self._is_stop_held_up_by_console():
+            timeout = min(timeout, self._stalled)
+        elif self._stalled <= timeout:
             return None
         alarm = self._hang_alarm(self._activity.phase, format_duration(timeout))
         if not self._gpu.is_open:
             return alarm
         self._overdue = alarm, timeout
         return None
+
+    def _is_stop_held_up_by_console(self) -> bool:
+        """Whether a `print` keeps the step from its vote. A scheduler would not wait for `step_timeout`."""
+        is_overdue = is_step_overdue(self._activity.phase, self._stalled, self._activity.step_seconds)
+        return is_overdue and self._stops.pending() is not None and console.is_blocked()
+
+    def _blame_blocked_write(self, alarm: Alarm) -> Alarm:
+        """A hang in a write would recur at the same step, and get a healthy batch skipped."""
+        if waits_for_run_folder(self._training_stack()):
+            cause = "It was waiting for the run folder. Check that storage."
+        elif console.is_blocked():
+            cause = (
+                "The job's output is blocked, so print() never returns. Check whatever reads or stores it."
+            )
+        else:
+            return alarm
+        return replace(alarm, error=Crashed(f"{alarm.error}\n  {cause}"), blameless=True)
 
     def _hang_alarm(self, phase: Phase, how_long: str) -> Alarm:
         if phase is Phase.REDUCE:
@@ -267,8 +321,10 @@ class Watchdog:
         self._send_heartbeat(*self._choose_timeout(is_stalled=False))
 
     def _choose_timeout(self, is_stalled: bool) -> tuple[TimeoutClass, float]:
-        phase, stack = Phase.HOOK if self._activity.is_in_hook else self._activity.phase, []
-        if is_stalled:
-            frames = traceback.walk_stack(sys._current_frames().get(self._training_thread))
-            stack = [frame.f_code.co_filename for frame, _ in frames]
+        phase = Phase.HOOK if self._activity.is_in_hook else self._activity.phase
+        stack = self._training_stack() if is_stalled else []
         return choose_timeout(phase, stack, self._activity.first_step_timeout, self._limits)
+
+    def _training_stack(self) -> list[str]:
+        frames = traceback.walk_stack(sys._current_frames().get(self._training_thread))
+        return [frame.f_code.co_filename for frame, _ in frames]

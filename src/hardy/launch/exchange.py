@@ -14,6 +14,7 @@ from typing import Any
 
 from torch.distributed import PrefixStore, Store
 
+from hardy.launch.event_loop import say
 from hardy.launch.rendezvous import CONNECTION_ERRORS, MultiNodeRendezvous
 from hardy.launch.restart_policy import NodeReport, RankExit
 from hardy.records import from_json, to_json
@@ -122,6 +123,9 @@ class StoreExchange(Exchange):
                     _FAST_POLL if time.monotonic() - news_at < _FAST_POLL_FOR else _SLOW_POLL
                 )
         except CONNECTION_ERRORS:
+            self._lose_host()
+        except Exception as error:
+            say(f"The thread that follows the other nodes raised {error!r}. This node will rejoin them.")
             self._lose_host()
         if self._last and not self.host_lost:
             self._leave_together()

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 from hardy.errors import Crashed, HardyError
 from hardy.launch.protocol import ExitReport, ReportDir
-from hardy.reporting.console import say
+from hardy.reporting import console
+from hardy.system import is_interactive
 from hardy.text import redact
 
 
@@ -17,8 +18,20 @@ def exit_on_error() -> Iterator[None]:
         yield
     except HardyError as error:
         if not report_to_launcher(error):
-            say(str(error))
+            console.say(str(error))
         raise SystemExit(error.exit_code) from error
+
+
+@contextmanager
+def exit_despite_blocked_console() -> Iterator[None]:
+    """Let the console catch up at the end. If it has stalled, SystemExit would block in Python's last flush."""
+    try:
+        yield
+    except SystemExit as stop:
+        if not console.flush() and isinstance(stop.code, int) and not is_interactive():
+            os._exit(stop.code)
+        raise
+    console.drain()
 
 
 def report_to_launcher(

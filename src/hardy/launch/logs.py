@@ -2,12 +2,11 @@
 
 import os
 import socket
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import entry_points
 from string import Template
-from typing import TextIO
+from typing import Any
 
 from torch.distributed.elastic.multiprocessing.api import DefaultLogsSpecs, LogsDest, LogsSpecs, Std
 from torch.distributed.elastic.multiprocessing.tail_log import TailLog
@@ -16,6 +15,7 @@ from hardy import compat
 from hardy.errors import UsageError
 from hardy.launch.event_loop import say
 from hardy.launch.flags import LogFlags
+from hardy.reporting import console
 
 
 class Logs:
@@ -42,19 +42,18 @@ class Logs:
             for local, variables in environments.items()
         }
         with ExitStack() as stack:
+            stack.callback(console.stdout.queue.drain, console.STALL_SECONDS)
 
-            def follow(files: dict[int, str], into: TextIO, filters: tuple[str, ...] = ()) -> None:
+            def follow(files: dict[int, str], into: Any, filters: tuple[str, ...] = ()) -> None:
                 tail = TailLog(self._role, files, into, prefixes, 0.02, **compat.line_filter_options(filters))
                 stack.callback(tail.start().stop)
 
             filtered_stdout, filtered_stderr = compat.filtered_logs(places)
-            for files, console, filters, copy in (
-                (places.tee_stdouts, sys.stdout, self._flags.stdout_filters, filtered_stdout),
-                (places.tee_stderrs, sys.stderr, self._flags.stderr_filters, filtered_stderr),
+            for files, output, filters, copy in (
+                (places.tee_stdouts, console.stdout, self._flags.stdout_filters, filtered_stdout),
+                (places.tee_stderrs, console.stderr, self._flags.stderr_filters, filtered_stderr),
             ):
-                if hasattr(console, "reconfigure"):
-                    console.reconfigure(line_buffering=True)
-                follow(files, console)
+                follow(files, output)
                 if filters:
                     follow(files, stack.enter_context(open(copy, "w", buffering=1)), filters)
             yield places

@@ -81,7 +81,7 @@ class ReportDir:
         self._write("lost", lost)
 
     def read_lost(self) -> Lost | None:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):  # Out of file descriptors, say. The rank asks again and again.
             return from_json(Lost, json.loads((self.path / "lost").read_text()))
         return None
 

@@ -312,7 +312,8 @@ def _open_loggers(spec: TrainerSpec, run: OwnedRun, session: Session) -> None:
         spec.configure_loggers, run.folder, session.config.flat, context.progress.step, context.recorder
     )
     session.cleanup.callback(lambda: loggers.close(session.final_state))
-    session.cleanup.callback(PeriodicThread("hardy-loggers", beat_seconds(run.folder), loggers.flush).close)
+    seconds, on_error = beat_seconds(run.folder), context.recorder.record_thread_error
+    session.cleanup.callback(PeriodicThread("hardy-loggers", seconds, loggers.flush, on_error).close)
 
 
 def _say(context: RunContext, message: str) -> None:

@@ -8,6 +8,7 @@ from hardy.distributed.context import RunContext
 from hardy.errors import Interrupted, Stopped
 from hardy.launch.client import LauncherClient
 from hardy.periodic import PeriodicThread
+from hardy.reporting import console
 from hardy.reporting.progress_bar import ProgressLines, open_display
 from hardy.reporting.status_writer import StatusWriter
 from hardy.rundir.events import EventKind, TimingEvent
@@ -28,17 +29,26 @@ class StatusHeartbeat:
         self._timed_at = time.monotonic()
         self._display: ProgressLines | None = None
         self._redraws: PeriodicThread | None = None
-        self._beats = PeriodicThread("hardy-heartbeat", beat_seconds(ownership.run), self._beat)
+        self._on_error = context.recorder.record_thread_error
+        self._beats = PeriodicThread(
+            "hardy-heartbeat", beat_seconds(ownership.run), self._beat, self._on_error
+        )
 
     def show_progress(self) -> None:
         if (status := self._status) is not None:
             self._display = display = open_display()
-            self._redraws = PeriodicThread("hardy-progress", 0.25, lambda: display.show(status.current()))
+            self._redraws = PeriodicThread(
+                "hardy-progress", 0.25, lambda: display.show(status.current()), self._on_error
+            )
 
     def _beat(self) -> None:
-        stops = self._context.stops
         if self._launcher.is_gone:
-            stops.request(Interrupted("The launcher is gone."))
+            self._context.stops.request(Interrupted("The launcher is gone."))
+        with self._context.activity.in_background("writing the run's events, metrics or status"):
+            self._write()
+
+    def _write(self) -> None:
+        stops = self._context.stops
         if time.monotonic() - self._timed_at > _TIMING_SECONDS:
             self._timed_at = time.monotonic()
             record_timing(self._context)
@@ -56,8 +66,9 @@ class StatusHeartbeat:
     def close(self, timeout: float = 30.0) -> None:
         self._beats.close(timeout)
         if self._redraws is not None and self._display is not None:
-            self._redraws.close(timeout)
-            self._display.close()
+            self._redraws.close(console.STALL_SECONDS)
+            console.stderr.queue.put(self._display.close)  # A blocked `print` may hold the bar's lock.
+            console.stderr.wait()
 
 
 def record_timing(context: RunContext) -> None:

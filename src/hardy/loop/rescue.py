@@ -73,13 +73,16 @@ class Rescuer:
             return False
         self._turn, is_saved = turn, False
         self._writing_notes = PeriodicThread(
-            "hardy-rescuing", 1.0, lambda: self._write_note(_Outcome.WORKING)
+            "hardy-rescuing",
+            1.0,
+            lambda: self._write_note(_Outcome.WORKING),
+            self._recorder.record_thread_error,
         )
         try:
             self._metrics.flush_late()
             self._recorder.write_recent_metrics()
             is_saved = self._saver.rescue(turn, show_progress)
-        except Exception as error:
+        except BaseException as error:
             self._recorder.record(
                 Event(EventKind.CHECKPOINT_FAILED, f"The rescue checkpoint failed: {error!r}", cause="rescue")
             )

@@ -24,7 +24,7 @@ from hardy.faults import classification
 from hardy.faults.crashes import explain_crash, may_be_the_batch
 from hardy.faults.failures import AlarmKind, Failure
 from hardy.launch.client import LauncherClient
-from hardy.launch.exits import exit_on_error
+from hardy.launch.exits import exit_despite_blocked_console, exit_on_error
 from hardy.launch.schedulers.job_files import note_run_dir
 from hardy.loop.limits import request_stop_in_time
 from hardy.loop.owned_run import OwnedRun
@@ -60,7 +60,7 @@ def run_in_session(
     def reason_not_to_join() -> HardyError | None:
         return Crashed(lost.reason) if (lost := launcher.lost()) else stops.pending()
 
-    with stops.from_signals(), ExitStack() as stack:
+    with stops.from_signals(), exit_despite_blocked_console(), ExitStack() as stack:
         launcher.heartbeat(timeout)
         stack.callback(launcher.leave)
         with exit_on_error():
@@ -93,13 +93,14 @@ class Session:
         self._run: OwnedRun | None = None
         self._rescuer: Rescuer | None = None
         self._groups: ProcessGroups | None = None
+        self._own_alarm: Alarm | None = None
         self._gpu = GpuMonitor(place.rank, context.device)
         self._watchdog = Watchdog(
             context,
             channel.watchdog_links,
             self._gpu,
             launcher,
-            lambda alarm: self._shutdown().exit_after_alarm(alarm),
+            lambda alarm: self._shutdown().exit_after_alarm(self._own_alarm or alarm),
         )
 
     def run(self, work: "Callable[[Session, Strategy], T]") -> T:
@@ -181,12 +182,16 @@ class Session:
             self._watchdog.alarmed.wait(2)  # It knows which rank went first, and why.
         error = self._root_cause(error)
         alarm, is_broken = self._alarm_for(error), classification.is_broken_device(error)
+        can_clean_up = self.place.world_size == 1 and not is_broken
+        if can_clean_up and not self._watchdog.alarmed.is_set():
+            # Before the alarm, so that the watchdog still acts if the save in flight never ends.
+            self._own_alarm, self.final_state = alarm, alarm.error.state
+            self.context.activity.enter(Phase.SAVE)
+            self.cleanup.close()
         if not self._watchdog.raise_alarm(alarm):
             threading.Event().wait()  # The watchdog is ending the process.
-        if self.place.world_size > 1 or is_broken:
+        if not can_clean_up:
             self._shutdown().exit_after_alarm(alarm, may_rescue=not is_broken)
-        self.final_state = alarm.error.state
-        self.cleanup.close()
         self._shutdown().after_alarm(alarm)
         raise SystemExit(alarm.error.exit_code) from error
 

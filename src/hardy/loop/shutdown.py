@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -18,7 +17,8 @@ from hardy.launch.exits import report_to_launcher
 from hardy.launch.schedulers.job_files import note_faulty_node
 from hardy.loop.owned_run import OwnedRun
 from hardy.loop.rescue import Rescuer
-from hardy.reporting.console import say
+from hardy.reporting.console import flush, say
+from hardy.reporting.write_queue import WriteQueue
 from hardy.rundir.events import Event, EventKind
 from hardy.rundir.ownership import Replaced
 from hardy.rundir.process_id import ProcessId, is_alive
@@ -27,6 +27,8 @@ from hardy.state.lock import StateLock
 
 STALL_SECONDS = 30.0
 """How long the work after an alarm may go without progress."""
+_RECORDING_SECONDS = 2.0
+"""How long the rescue waits for the events, the metrics or the status to be written."""
 _CULPRITS_DELAY = 0.25
 _WITH_STACKS = (AlarmKind.HANG, AlarmKind.NO_HEARTBEAT, AlarmKind.BLOCKED)
 
@@ -51,7 +53,9 @@ class Shutdown:
         """Whether this rank records the end and prints the reason."""
         self._change_timeout = min(10.0, self._limits.step_timeout)
         """How long a change of state that is under way gets to finish."""
+        self._recording_timeout = min(_RECORDING_SECONDS, self._limits.stall_timeout / 8)
         self._seconds_left = 0.0
+        self._status_writes = WriteQueue("hardy-status", context.recorder.record_thread_error)
 
     def in_order(self, error: HardyError | None) -> None:
         """End an attempt whose ranks are all here together. Without `error`, the run has finished."""
@@ -68,7 +72,7 @@ class Shutdown:
         """Record the end and save what can be saved. The GPU or the storage may hang too, so a thread does that."""
         stacks = all_stacks() if alarm.kind in _WITH_STACKS else ""
         worker = threading.Thread(
-            target=self._record_and_rescue, args=(alarm, stacks, may_rescue), daemon=True
+            target=self._work, args=(alarm, stacks, may_rescue), name="hardy-shutdown", daemon=True
         )
         self._show_progress(self._change_timeout)
         worker.start()
@@ -88,12 +92,22 @@ class Shutdown:
             self.after_alarm(alarm, may_rescue)
             code = alarm.error.exit_code
             self._launcher.leave()
-            sys.stdout.flush()
+            flush()
         finally:
             os._exit(code)  # Cleaning up would wait for a collective or a device that is not coming back.
 
     def _show_progress(self, extra_seconds: float) -> None:
         self._seconds_left = min(STALL_SECONDS + extra_seconds, self._limits.stall_timeout)
+
+    def _work(self, alarm: Alarm, stacks: str, may_rescue: bool) -> None:
+        recorder = self._context.recorder
+        try:
+            with recorder.waiting_at_most(self._recording_timeout):
+                self._record_and_rescue(alarm, stacks, may_rescue)
+        except BaseException as error:
+            recorder.record_thread_error(error)
+        recorder.flush()
+        self._status_writes.wait(self._limits.stall_timeout)
 
     def _record_and_rescue(self, alarm: Alarm, stacks: str, may_rescue: bool) -> None:
         is_culprit = alarm.culprit == self._rank
@@ -108,15 +122,19 @@ class Shutdown:
             self._record_stacks(stacks, aloud=is_culprit or (alarm.culprit is None and self._rank == 0))
         if is_culprit and self._context.peers.size > 1:
             time.sleep(_CULPRITS_DELAY)  # Better a healthy rank, which the launcher will not kill half way.
-        with suppress(OSError, Replaced):
+        try:
             if self._run is not None and not self._run.ownership.is_replaced():
                 self._elect_reporter(self._run, alarm)
                 self._show_progress(timeout)
                 if is_consistent and may_rescue:
                     self._rescue(self._run, alarm.error, timeout)
+        except Replaced:
+            pass
+        except OSError as error:
+            message = f"Rank {self._rank} can make no rescue checkpoint: {error}"
+            self._context.recorder.record(Event(EventKind.CHECKPOINT_FAILED, message, cause="rescue"))
         if self._is_reporter and alarm.frozen_process is not None:
             self._kill_rank(alarm.frozen_process)
-        self._context.recorder.flush()
 
     def _record_stacks(self, stacks: str, aloud: bool) -> None:
         phase = self._context.activity.phase
@@ -139,7 +157,11 @@ class Shutdown:
         )
         if self._is_reporter:
             run.record_end(alarm.error, alarm)
-            run.write_last_status(alarm.error, timeout=0)  # Now, since the rescue may never end.
+            self._write_status(run, alarm.error)  # Now, since the rescue may never end.
+
+    def _write_status(self, run: OwnedRun, error: HardyError) -> None:
+        self._status_writes.put(lambda: run.write_last_status(error, timeout=0))
+        self._status_writes.wait(self._recording_timeout)
 
     def _rescue(self, run: OwnedRun, error: HardyError, timeout: float) -> None:
         if (
@@ -152,7 +174,7 @@ class Shutdown:
             time.sleep(0.02)
         if self._rescuer.run(self._show_progress):
             say(f"The state of step {self._context.progress.step} is saved, so nothing before it is lost.")
-            run.write_last_status(error, timeout=0)
+            self._write_status(run, error)
 
     def _kill_rank(self, process: ProcessId) -> None:
         """Kill a frozen rank on this machine, which would hold up its launcher and keep its GPU."""

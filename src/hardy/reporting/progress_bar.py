@@ -4,7 +4,7 @@ import sys
 import time
 
 from hardy.durations import format_duration
-from hardy.reporting.console import say
+from hardy.reporting.console import is_blocked, say
 from hardy.rundir.status import Status
 from hardy.text import printable
 
@@ -54,11 +54,14 @@ class ProgressBar(ProgressLines):
         self._bar.console.show_cursor()  # A killed process could not bring it back.
 
     def show(self, status: Status) -> None:
+        if is_blocked():  # As after Ctrl-S. A thread that is blocked in Python's buffer would block the exit.
+            return
         text = printable(describe(status))
         self._bar.update(self._task, description=text, completed=status.step, total=status.total_steps)
         self._bar.refresh()
 
     def close(self) -> None:
+        self._bar.console.quiet = is_blocked()
         self._bar.stop()
 
 

@@ -1,14 +1,18 @@
 """Recording one rank's events and metrics. A failure to write them is reported, and never ends a run."""
 
 import shlex
+import threading
 import time
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
+from hardy.faults.failures import Failure
 from hardy.progress import Progress
 from hardy.reporting.console import say
-from hardy.rundir.events import CURRENT_STEP, DropEvent, Event, SkipEvent
+from hardy.reporting.write_queue import WriteQueue
+from hardy.rundir.events import CURRENT_STEP, DropEvent, Event, EventKind, SkipEvent
 from hardy.rundir.journal import Journal, Row
 from hardy.rundir.storage import Folder
 from hardy.text import redact
@@ -29,6 +33,8 @@ class Recorder:
         self._subscribers: list[deque[Row]] = []
         self._repeats: Counter[tuple[str, str]] = Counter()
         self._has_warned = False
+        self._queues: dict[Journal, WriteQueue] = {}
+        self._longest_wait = 0.0
 
     def record(self, event: Event, *, quiet: bool = False) -> None:
         """Store an event, and print it unless `quiet`. One that names a rank is recorded by that rank alone."""
@@ -44,6 +50,12 @@ class Recorder:
                 self._flush(self._events, sync=event.is_durable)
         if not quiet:
             self._print(event)
+
+    def record_thread_error(self, error: BaseException) -> None:
+        """Record an unexpected error in the calling thread, which is one of hardy's own."""
+        failure, name = Failure.of(error), threading.current_thread().name
+        message = f"WARNING: the thread {name} of rank {self._rank} raised {failure.summary}"
+        self.record(Event.about(failure, EventKind.NOTICE, message))
 
     def _print(self, event: Event) -> None:
         """Of many events with one cause, the first few are printed, then the 10th, the 100th and so on."""
@@ -90,7 +102,24 @@ class Recorder:
             if journal is not None:
                 self._flush(journal, sync=False)
 
+    @contextmanager
+    def waiting_at_most(self, seconds: float) -> Iterator[None]:
+        """Leave a journal whose write takes longer to another thread, so that it cannot hold up a rescue."""
+        self._longest_wait = seconds
+        self._queues = {own: WriteQueue("hardy-journal") for own in (self._events, self._metrics) if own}
+        try:
+            yield
+        finally:
+            self._queues = {}
+
     def _flush(self, journal: Journal, sync: bool) -> None:
+        if (queue := self._queues.get(journal)) is None:
+            self._write(journal, sync)
+        else:
+            queue.put(lambda: self._write(journal, sync))
+            queue.wait(self._longest_wait)
+
+    def _write(self, journal: Journal, sync: bool) -> None:
         try:
             journal.flush(sync=sync)
         except OSError as error:

@@ -12,6 +12,9 @@ from hardy.rundir.status import BestMetric, Status, write_status
 from hardy.rundir.storage import Folder
 from hardy.text import redact
 
+LONGEST_WAIT = 10.0
+"""For an earlier write, which may never return."""
+
 
 class StatusWriter:
     def __init__(self, run: Folder, progress: Progress, monitor: str | None, initial: Status) -> None:
@@ -56,10 +59,16 @@ class StatusWriter:
         return self._status.seconds_per_step
 
     def write(self, state: RunState = RunState.RUNNING, reason: str | None = None) -> None:
-        with self._writing:
+        has_lock = self._writing.acquire(timeout=LONGEST_WAIT)
+        try:
             if state is RunState.RUNNING and self._status.state is not RunState.RUNNING:
                 return  # A late heartbeat must not overwrite the end of the run.
             self.update(
                 state=state, reason=reason and redact(reason), time=time.time(), beat=self._status.beat + 1
             )
             write_status(self._run, self.current())
+            if self._status.state is not state:  # This write was slow, and has overwritten the end.
+                write_status(self._run, self.current())
+        finally:
+            if has_lock:
+                self._writing.release()

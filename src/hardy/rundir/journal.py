@@ -31,22 +31,33 @@ class Journal:
 
     def flush(self, *, sync: bool = False) -> None:
         """Write the pending rows. After an OSError they are still pending."""
+        self._write_pending()
+        if (
+            sync and self._folder.is_local
+        ):  # Outside the lock: an fsync that hangs must block no other thread.
+            with open(f"{self._folder.path}/{self._name}", "ab", buffering=0) as file:
+                os.fsync(file.fileno())
+
+    @property
+    def _name(self) -> str:
+        return f"{self._stem}-{self._segment:05}.jsonl"
+
+    def _write_pending(self) -> None:
         with self._flushing:
             rows = self._pending[:]
             if not rows:
                 return
             data = "".join(_encode(row) + "\n" for row in rows).encode()
-            name = f"{self._stem}-{self._segment:05}.jsonl"
             if self._folder.is_local:
-                self._append(name, data, sync)
+                self._append(self._name, data)
             else:
-                self._folder.write(name, self._written + data)
+                self._folder.write(self._name, self._written + data)
                 self._written += data
                 if len(self._written) >= _SEGMENT_BYTES:
                     self._segment, self._written = self._segment + 1, b""
             del self._pending[: len(rows)]
 
-    def _append(self, name: str, data: bytes, sync: bool) -> None:
+    def _append(self, name: str, data: bytes) -> None:
         self._folder.make_parents(name)
         with open(f"{self._folder.path}/{name}", "ab", buffering=0) as file:
             end = file.tell()
@@ -56,8 +67,6 @@ class Journal:
             except OSError:
                 file.truncate(end)  # The rows will come again, and must not follow half a line.
                 raise
-            if sync:
-                os.fsync(file.fileno())
 
 
 def read_rows(folder: Folder, name: str) -> Iterator[Row]:

@@ -25,6 +25,7 @@ _SERVE = (
     "__import__('hardy.launch.forkserver.server').launch.forkserver.server.main()"
 )
 _PRELOAD_SECONDS = 1800
+_KILL_SECONDS = 10
 _FRESH = "Ranks start as fresh processes, which makes restarts slower."
 
 
@@ -145,7 +146,10 @@ class ForkServer:
 
     def _kill(self) -> None:
         self._process.kill()
-        self._process.wait()
+        with suppress(
+            subprocess.TimeoutExpired
+        ):  # It may be stuck in the kernel, importing from a dead disk.
+            self._process.wait(_KILL_SECONDS)
         self.lost = True
 
 

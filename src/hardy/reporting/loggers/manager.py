@@ -117,7 +117,7 @@ class Loggers:
                 rows[curve.steps[place]][name] = curve.values[place]
         return rows
 
-    def _report_error(self, name: str, error: Exception) -> None:
+    def _report_error(self, name: str, error: BaseException) -> None:
         self._warn(name, f"failed, and training continues: {type(error).__name__}: {_without_secrets(error)}")
 
     def _warn(self, name: str, what: str) -> None:
@@ -158,7 +158,7 @@ def _how_to_install(error: ImportError) -> str:
     return str(error)
 
 
-def _without_secrets(error: Exception) -> str:
+def _without_secrets(error: BaseException) -> str:
     """The error's text with credentials hidden. A tracker that rejects a key may quote it."""
     text = redact(str(error))
     for name, value in list(os.environ.items()):

@@ -36,7 +36,7 @@ class LoggerSender:
         config: Mapping[str, Any],
         step: int,
         history: History,
-        on_error: Callable[[Exception], None],
+        on_error: Callable[[BaseException], None],
     ) -> None:
         self.name = name
         self.opened = threading.Event()
@@ -84,7 +84,7 @@ class LoggerSender:
         self.busy_since = time.monotonic()
         try:
             action(*args)
-        except Exception as error:
+        except BaseException as error:  # A tracker may call sys.exit().
             self._report_error(error)
             return False
         finally:
