@@ -33,7 +33,7 @@ lint: .venv/has-dev
 	$(BIN)/lint-imports
 
 bench: .venv/has-dev
-	for name in overhead buffers checkpoints status restart chaos fault_matrix soak; do $(BIN)/python benchmarks/$$name.py || failed=1; done; \
+	for name in overhead buffers bad_samples checkpoints status history restart chaos fault_matrix soak; do $(BIN)/python benchmarks/$$name.py || failed=1; done; \
 	test -z "$$failed"
 
 $(BIN)/pip:

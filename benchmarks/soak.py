@@ -1,7 +1,8 @@
 """A seeded storm of real faults on three ranks under `hardy run`, compared with an undisturbed run.
 
-It passes if every fault fires, nothing hangs, no process stays behind, and the weights, buffers, optimizer,
-EMA, state and every step's metrics are bit-identical. The seed fixes the faults, not the races they cause.
+It passes if every fault fires, nothing hangs, no process stays behind, no sample is dropped, and the weights,
+buffers, optimizer, EMA, state and every step's metrics are bit-identical. The seed fixes the faults, not the races
+they cause.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from contextlib import suppress
@@ -51,7 +53,17 @@ ACTIONS = {  # How often, the signal, who gets it, and whether it ends the attem
     "TERM job": (2, "SIGTERM", "job", True),
     "USR1 launcher": (2, "SIGUSR1", "launcher", True),
     "kill launcher": (1, "SIGKILL", "launcher", True),
+    "outage": (4, None, "data", False),
+    "partial outage": (4, None, "data", False),
+    "slow storage": (3, None, "storage", False),
+    "stuck storage": (2, None, "storage", True),
+    "blocked log": (3, None, "log", False),
+    "blocked print": (1, None, "log", False),
 }
+OUTSIDE_SHARE = 0.1
+"""Of the faults: a SIGKILL from outside the job, to a rank or a worker, at a random time."""
+LONGEST_DELAY = 3.0
+DECISIONS = ("sample_dropped", "sample_quarantined", "step_skipped", "step_split")
 
 
 class SoakFailed(Exception):
@@ -69,7 +81,13 @@ def plan_faults(count, seed):
 
     def add(action, places, when):
         place = deal((action, when), places)
-        rank = 0 if place in ON_RANK_0 else None if when == "rescue" else choices.randrange(RANKS)
+        rank = (
+            0
+            if place in [*ON_RANK_0, "save fsync"]
+            else None
+            if when == "rescue"
+            else choices.randrange(RANKS)
+        )
         fault = dict(zip(("signal", "victim", "is_fatal"), ACTIONS[action][1:], strict=True))
         fault |= {"number": len(faults), "action": action, "place": place, "rank": rank, "when": when}
         faults.append(fault | {"step": step, "delay": choices.uniform(0.001, 0.03)})
@@ -77,7 +95,8 @@ def plan_faults(count, seed):
     while len(faults) < count:
         step += STEPS_BETWEEN_FAULTS
         action = deal("actions", [name for name, (often, *_) in ACTIONS.items() for _ in range(often)])
-        add(action, IN_A_STEP + BETWEEN_STEPS + ON_RANK_0, "training")
+        places = {"storage": ["save fsync"], "log": IN_A_STEP}.get(ACTIONS[action][2])
+        add(action, places or IN_A_STEP + BETWEEN_STEPS + ON_RANK_0, "training")
         luck, left = choices.random(), count - len(faults)
         if action == "kill" and luck < 0.25 and left >= min(20, count // 2):
             add("kill", IN_A_RESCUE, "rescue")
@@ -88,8 +107,37 @@ def plan_faults(count, seed):
     return faults, step + 25
 
 
+class OutsideKiller:
+    """Strikes a random time after some of the planned faults, wherever the job is by then."""
+
+    def __init__(self, count, planned, seed):
+        self._choices = random.Random(f"outside {seed}")
+        self._after = sorted(self._choices.sample(range(planned * 9 // 10), count))
+        self._at, self.count, self.strikes = None, count, 0
+
+    def poll(self, fired, launcher):
+        if self._at is None and self.strikes < self.count and fired > self._after[self.strikes]:
+            self._at = time.monotonic() + self._choices.uniform(0, LONGEST_DELAY)
+        if self._at is not None and time.monotonic() > self._at:
+            with suppress(psutil.Error, IndexError):  # Between two attempts it waits for the next.
+                servers = psutil.Process(launcher.pid).children()
+                victims = [victim for server in servers for victim in server.children(recursive=True)]
+                self._choices.choice([v for v in victims if v.status() != psutil.STATUS_ZOMBIE]).kill()
+                self._at, self.strikes = None, self.strikes + 1
+
+
+def copy_log(pipe, folder):
+    """Reads the job's output, except while a fault has blocked it."""
+    with open(pipe, "rb", buffering=0) as source, open(folder / "log", "ab", buffering=0) as log:
+        while data := source.read(1 << 16):
+            log.write(data.replace(b"\0", b""))
+            with suppress(FileNotFoundError):
+                time.sleep(max(0, (folder / "log-blocked-until").stat().st_mtime - time.time()))
+
+
 class Run:
-    def __init__(self, folder, faults, steps):
+    def __init__(self, folder, faults, steps, killer):
+        self._killer = killer
         self.folder, self.faults, self.launches = folder, faults, 0
         self._run, self._fired, self._paused = open_folder(folder / "run"), {}, []
         (folder / "fired").mkdir(parents=True)
@@ -111,6 +159,14 @@ class Run:
                     process.kill()
         if unfired := [fault for fault in self.faults if fault["number"] not in self._fired]:
             raise SoakFailed(f"{len(unfired)} fault(s) never fired. The first: {unfired[0]}")
+        if self._killer.strikes < self._killer.count:
+            raise SoakFailed(
+                f"The run ended after {self._killer.strikes} of {self._killer.count} outside kills."
+            )
+        if lost := [event for event in read_event_rows(self._run) if event["kind"] in DECISIONS]:
+            raise SoakFailed(
+                f"Healthy samples were lost {len(lost)} time(s). The first: {lost[0]['message']}"
+            )
         return self
 
     def _launch(self):
@@ -118,9 +174,16 @@ class Run:
         command = [sys.executable, "-m", "hardy", "run", f"--nproc-per-node={RANKS}"]
         command += [Path(__file__).with_name("soak_job.py"), self.folder]
         environment = os.environ | {"SOAK": str(self.folder), "GLOO_SOCKET_IFNAME": "lo"}
-        with open(self.folder / "log", "ab") as log:
+        reading, writing = os.pipe()
+        threading.Thread(target=copy_log, args=(reading, self.folder), daemon=True).start()
+        with open(writing, "wb") as log:
             launcher = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
-        self._wait(lambda: launcher.poll() is not None, "The job hangs")
+
+        def has_ended():
+            self._killer.poll(len(self._fired), launcher)
+            return launcher.poll() is not None
+
+        self._wait(has_ended, "The job hangs")
         self._wait(lambda: not self._processes(), "Processes have outlived the launcher")
         return launcher.returncode
 
@@ -177,28 +240,35 @@ class Run:
         events = read_event_rows(self._run)
         rescues = sum(event.get("why") == "rescue" for event in events)
         attempts = max(event["attempt"] for event in events)
-        return f"{attempts} attempts under {self.launches} launchers, {rescues} rescue checkpoints"
+        waits = sum(event["kind"] == "outage" for event in events)
+        return f"{attempts} attempts under {self.launches} launchers, {rescues} rescue checkpoints, {waits} waits for data"
 
 
 def soak(count, seed, folder):
     """Raises SoakFailed. Returns the faults."""
-    faults, steps = plan_faults(count, seed)
+    outside = int(OUTSIDE_SHARE * count)
+    faults, steps = plan_faults(count - outside, seed)
     began = time.monotonic()
-    run = Run(folder / "faults", faults, steps).finish()
+    run = Run(folder / "faults", faults, steps, OutsideKiller(outside, len(faults), seed)).finish()
     seconds = time.monotonic() - began
-    stormy, calm = run.results(), Run(folder / "undisturbed", [], steps).finish().results()
+    stormy, calm = (
+        run.results(),
+        Run(folder / "undisturbed", [], steps, OutsideKiller(0, 0, seed)).finish().results(),
+    )
     if differing := [name for name in calm | stormy if calm.get(name) != stormy.get(name)]:
         raise SoakFailed(f"{len(differing)} of {len(calm)} results differ: {', '.join(differing[:12])}")
     for key in ("action", "place"):
         print(", ".join(f"{name}: {n}" for name, n in Counter(fault[key] for fault in faults).most_common()))
-    print(f"{count} faults in {steps} steps and {seconds:.0f} s: {run.summary()}.")
-    print("Bit-identical to the undisturbed run, with no hang and no orphan.")
+    print(
+        f"{count} faults, {outside} of them kills from outside, in {steps} steps and {seconds:.0f} s: {run.summary()}."
+    )
+    print("Bit-identical to the undisturbed run, with no hang, no orphan and no sample dropped.")
     return faults
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="hardy-soak-"))

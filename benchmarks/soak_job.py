@@ -1,6 +1,7 @@
 """The trainer of soak.py, with a tripwire in every phase. It takes the soak's folder as its argument."""
 
 import copy
+import errno
 import hashlib
 import json
 import os
@@ -8,6 +9,8 @@ import random
 import signal
 import sys
 import threading
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -46,9 +49,11 @@ class Tripwires:
                 self._last = json.loads(file.read_text())
                 del self._queue[0]
             # Not every crash has a rescue, so those faults wait for one without holding up the rest.
-            for fault in self._in_rescues if place.startswith("rescue") else self._queue[:1]:
-                if fault["place"] == place and fault["rank"] in (None, RANK) and self._is_due(fault):
-                    self._fire(fault)
+            waiting = self._in_rescues if place.startswith("rescue") else self._queue[:1]
+            here = [fault for fault in waiting if fault["place"] == place and fault["rank"] in (None, RANK)]
+            fired = [fault for fault in here if self._is_due(fault) and self._fire(fault)]
+        for fault in fired:  # Outside the lock, since these block one thread and not the others.
+            disturb(fault["action"])
 
     def _is_due(self, fault):
         last, is_doomed = self._last, self._last["is_fatal"] and self._last["attempt"] == ATTEMPT
@@ -59,22 +64,25 @@ class Tripwires:
         return not is_doomed if fault["when"] == "restart" else self.step() >= 0
 
     def _fire(self, fault):
+        """Sends the fault's signal. Returns True if it has none, and is for this process to cause."""
         action, me = fault["action"], psutil.Process()
         workers = [child for child in me.children() if child.status() != psutil.STATUS_ZOMBIE]
         if "worker" in action and not workers:
-            return
+            return False
         note = fault | {"step": max(self.step(), self._last["step"]), "attempt": ATTEMPT, "pid": PID}
         draft = FOLDER / f"draft-{PID}"
         draft.write_text(json.dumps(note))
         try:
             os.link(draft, FOLDER / "fired" / str(fault["number"]))
         except FileExistsError:
-            return
+            return False
         finally:
             draft.unlink()
         if action == "kill soon":  # By the kernel, so at any instruction.
             signal.setitimer(signal.ITIMER_REAL, fault["delay"])
-            return
+            return False
+        if fault["signal"] is None:
+            return True
         server = me.parent()
         victims = {
             "rank": lambda: [me],
@@ -87,6 +95,35 @@ class Tripwires:
                 victim.send_signal(signal.Signals[fault["signal"]])
             except psutil.NoSuchProcess:
                 continue
+        return False
+
+
+def set_end(name, seconds):
+    draft = FOLDER / f"draft-{PID}-{name}"
+    draft.touch()
+    os.utime(draft, (time.time() + seconds,) * 2)
+    draft.replace(FOLDER / f"{name}-until")
+
+
+def lasts(name):
+    with suppress(FileNotFoundError):
+        return (FOLDER / f"{name}-until").stat().st_mtime > time.time()
+
+
+def disturb(action):
+    if "outage" in action:
+        set_end(action, 1.0)
+    elif "storage" in action:
+        time.sleep(1.5 if action == "slow storage" else 3600)
+    else:
+        set_end("log-blocked", 4.0)
+        with open(os.open("/proc/self/fd/1", os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as pipe:
+            for _ in range(3):  # The reader takes one more piece before it stops.
+                while pipe.write(bytes(4096)):
+                    pass
+                time.sleep(0.02)
+        if action == "blocked print":
+            print("\0" * 8192, flush=True)
 
 
 wires = Tripwires()
@@ -116,6 +153,7 @@ wire(Checkpoint, "load", lambda *_: "restore")
 wire(Saver, "rescue", lambda *_: setattr(rescuing, "now", True) or "")
 wire(Catalog, "mark", lambda *_: "", in_save("begun"))
 wire(Catalog, "commit", in_save("written"), in_save("committed"))
+wire(os, "fsync", lambda *_: "save fsync" if threading.current_thread().name == "hardy-save" else "")
 wire(Catalog, "delete", lambda *_: "prune")
 
 
@@ -127,6 +165,10 @@ class Points(Dataset):
         return self.size
 
     def __getitem__(self, index):
+        if lasts("outage"):
+            raise OSError(errno.EIO, "Input/output error")
+        if index % 8 == 3 and lasts("partial outage"):
+            raise TimeoutError(errno.ETIMEDOUT, "Connection timed out")
         x = torch.sin(torch.arange(8.0) * (index + 1)).reshape(2, 4)
         return x + 0.05 * (torch.randn(2, 4) + float(np.random.randn()) + random.random()), x.sum()
 

@@ -8,6 +8,8 @@ from typing import Any, TypeVar, Union, cast, get_args, get_origin
 
 T = TypeVar("T")
 
+_PLAIN = (str, int, float, bool, NoneType)  # Most values are, so they are tested for first.
+
 
 class StrEnum(str, Enum):
     """As `enum.StrEnum` of Python 3.11: a member prints, and is stored, as its value."""
@@ -23,6 +25,8 @@ def stored_key(field: Field[Any]) -> str:
 
 def to_json(value: Any) -> Any:
     """Convert to plain values. A class that is no dataclass can define `to_json` and `from_json`."""
+    if type(value) in _PLAIN:
+        return value
     if is_dataclass(value):
         return {stored_key(field): to_json(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, Mapping):
@@ -41,6 +45,8 @@ def from_json(kind: type[T], data: Any) -> T:
 
 
 def _build(kind: Any, data: Any) -> Any:
+    if kind in _PLAIN:
+        return data
     origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
         return None if data is None else _build(next(a for a in arguments if a is not NoneType), data)

@@ -10,7 +10,8 @@ from harness import raises, send
 
 from hardy.checkpoint.catalog import Catalog, Name
 from hardy.checkpoint.retention import Retention, surplus
-from hardy.rundir.ownership import Ownership
+from hardy.rundir.json_files import dump_record
+from hardy.rundir.ownership import Claim, Ownership
 from hardy.rundir.storage import open_folder
 
 
@@ -73,5 +74,6 @@ def test_pruning_spares_a_rescue_under_way_and_trusts_no_later_step(tmp_path):
         catalog.mark(name)
     for name in (unread, committed):
         catalog.commit(name, b"{}")
-    Retention(catalog, Ownership(run, 2, "abcdef"), 1, print).prune(4, committed)
+    run.write("attempts/000002.json", dump_record(claim := Claim(run_id="abcdef", inherited=())))
+    Retention(catalog, Ownership(run, 2, claim), 1, print).prune(4, committed)
     assert (catalog.list().usable, catalog.list().unfinished) == ([committed, unread], [rescue])

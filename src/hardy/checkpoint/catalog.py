@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from hardy.checkpoint import manifest
 from hardy.errors import UsageError
+from hardy.rundir.ownership import Claim, newest_claim
 from hardy.rundir.storage import Folder, open_folder
 from hardy.text import abbreviate
 
@@ -45,6 +46,8 @@ class Listing:
     unfinished: list[Name]
     still_marked: list[Name]
     """Committed, by a job that ended before it had removed the marker."""
+    foreign: list[Name]
+    """Of other runs. They are in none of the lists above, so they are neither loaded nor deleted."""
 
 
 class Catalog:
@@ -60,9 +63,12 @@ class Catalog:
     def folder(self, name: Name) -> Folder:
         return self.root / str(name)
 
-    def list(self, hint: str | None = None) -> Listing:
-        """Sort the folders by their state. `hint` names a checkpoint that a stale listing may not show yet."""
-        entries = self.root.stored_names()
+    def list(self, hint: str | None = None, claim: Claim | None = None) -> Listing:
+        """Sort the folders by their state. `hint` names a checkpoint that a stale listing may not show yet.
+
+        `claim`, by default the run's newest, says which are the run's own. If it does not say, all are.
+        """
+        entries, claim = self.root.stored_names(), claim or newest_claim(self.run)
 
         def named(prefix: str) -> set[Name]:
             found = (Name.parse(entry.removeprefix(prefix)) for entry in entries if entry.startswith(prefix))
@@ -71,11 +77,13 @@ class Catalog:
         present, marked, aside = named(""), named(_UNFINISHED), named(_SET_ASIDE)
         if hint and (hinted := Name.parse(hint)) and hinted not in present and self._has_manifest(hinted):
             present.add(hinted)
+        foreign = {name for name in present if not claim.covers(name.run_id)}
+        present, marked = present - foreign, {name for name in marked if claim.covers(name.run_id)}
         if (newest := max(present, default=None)) and self.root.size(f"{_UNFINISHED}{newest}") is not None:
             marked.add(newest)  # A stale listing may show a folder without its marker.
         unfinished = {name for name in marked if not self._has_manifest(name)}
         usable = present - unfinished - aside
-        return Listing(*map(sorted, (usable, present & aside, unfinished, marked - unfinished)))
+        return Listing(*map(sorted, (usable, present & aside, unfinished, marked - unfinished, foreign)))
 
     def _has_manifest(self, name: Name) -> bool:
         return self.folder(name).size(manifest.NAME) is not None
@@ -144,7 +152,13 @@ def locate(location: str, which: str | int = "latest") -> list[Folder]:
         if which != "latest" and not ((name := Name.parse(found.name)) and _is_meant(name, which)):
             raise UsageError(f"{found} is one checkpoint. To choose '{which}', name the run folder.")
         return [found]
-    if not (names := found.list().usable[::-1]):
+    listing = found.list()
+    if not (names := listing.usable[::-1]):
+        if listing.foreign:
+            raise UsageError(
+                f"{found.run} has no checkpoint of its own. To use another run's, name its folder in "
+                f"{found.root}: {abbreviate(listing.foreign)}."
+            )
         raise no_checkpoint(found.run)
     if not (chosen := [name for name in names if _is_meant(name, which)]):
         steps = abbreviate(sorted({name.step for name in names}), 20)

@@ -45,7 +45,7 @@ class Retention:
 
     def _list(self, hint: Name | None) -> Listing | None:
         try:
-            return self._catalog.list(str(hint) if hint else None)
+            return self._catalog.list(str(hint) if hint else None, self._ownership.claim)
         except OSError as error:
             self._warn(f"Could not list the old checkpoints: {error}")
             return None

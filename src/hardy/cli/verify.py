@@ -20,7 +20,7 @@ class Finding:
     name: str
     step: int | None
     state: str
-    """`ok`, `damaged`, `unreadable`, `set aside` or `unfinished`."""
+    """`ok`, `damaged`, `unreadable`, `set aside`, `unfinished` or `foreign`."""
     reason: str | None = None
     bytes: int | None = None
 
@@ -51,13 +51,15 @@ def main(argv: Sequence[str]) -> int:
 
 def _examine_run(catalog: Catalog) -> Iterator[Finding]:
     listing = catalog.list()
-    if not (names := sorted(listing.usable + listing.set_aside + listing.unfinished)):
+    if not (names := sorted(listing.usable + listing.set_aside + listing.unfinished + listing.foreign)):
         raise no_checkpoint(catalog.run)
     for name in names:
         if name in listing.set_aside:
             yield Finding(str(name), name.step, "set aside", catalog.why_set_aside(name))
         elif name in listing.unfinished:
             yield Finding(str(name), name.step, "unfinished", "being written or removed, or cut short")
+        elif name in listing.foreign:
+            yield Finding(str(name), name.step, "foreign", "another run's, which this run does not load")
         else:
             finding = _examine(catalog.folder(name))
             if finding.state == "ok" or name in catalog.list().usable:  # A live run may have pruned it.

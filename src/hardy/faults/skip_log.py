@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from hardy.faults.failures import Failure
 
@@ -31,10 +31,12 @@ class SkippedStep:
     """Which of the batch's updates. None for all."""
 
 
-def after_failure(drop: DroppedSample, failed_at: int) -> DroppedSample:
-    """Give a sample that a step failed on a new try, once a person has restarted the run and perhaps fixed it."""
-    is_lifted = drop.part is not None and drop.step < failed_at and not drop.failure.kind.is_fatal
-    return replace(drop, is_quarantined=False) if is_lifted else drop
+def is_lifted(drop: DroppedSample, step: int, failed_at: int) -> bool:
+    """Whether a quarantine from `step` has ended, because the run failed later and a person has restarted it.
+
+    The step that failed on the sample may have had a bug, which is fixed now. If not, the sample is found again.
+    """
+    return drop.part is not None and not drop.failure.kind.is_fatal and step < failed_at
 
 
 class SkipLog:

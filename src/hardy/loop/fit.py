@@ -13,9 +13,9 @@ from hardy.data.batch import Unit
 from hardy.data.sources import BatchSources
 from hardy.data.stream_reader import keeps_own_state
 from hardy.distributed.context import RunContext
-from hardy.errors import Failed, RunState, StopTraining, UsageError
+from hardy.errors import Failed, StopTraining, UsageError
 from hardy.faults.restarts import most_attempts_without_progress, without_progress
-from hardy.faults.skip_log import SkipLog, after_failure
+from hardy.faults.skip_log import SkipLog
 from hardy.loop.build import Built, build, make_evaluator, make_transactions, place_modules
 from hardy.loop.checkpoints import Checkpoints
 from hardy.loop.data_check import DataCheck
@@ -24,6 +24,7 @@ from hardy.loop.limits import is_complete
 from hardy.loop.owned_run import OwnedRun
 from hardy.loop.provenance import Provenance, report_changes
 from hardy.loop.read_ahead import ReadAhead
+from hardy.loop.recorded_skips import RecordedSkips
 from hardy.loop.rescue import Rescuer
 from hardy.loop.restore import Restorer
 from hardy.loop.result import Result
@@ -58,7 +59,8 @@ def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
     context, plan, progress = run.context, run.plan, run.context.progress
     _refuse_crash_loop(context, plan)
     spec = make_spec(context, strategy, None if plan.is_new_run else plan.layout)
-    skip_log = _open_skip_log(plan, strategy.data_rank.rank)
+    recorded_skips = RecordedSkips(run, strategy.data_rank.rank)
+    skip_log = recorded_skips.log
     sources = BatchSources(context, strategy.data_rank, spec.classify_error, skip_log)
     session.cleanup.callback(sources.close)
     built = build(spec, context, session.lock, sources, saved_layout=plan.layout, is_new_run=plan.is_new_run)
@@ -66,7 +68,9 @@ def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
         raise StopTraining(
             UsageError("trainer.checkpoint.monitor needs a validation: define val_dataloader().")
         )
-    restorer = Restorer(context, built.state, built.train_source, session.config.flat)
+    restorer = Restorer(
+        context, built.state, built.train_source, session.config.flat, recorded_skips.after_load
+    )
     loaded = _restore(restorer, run)
     if loaded is None:
         strategy.sync_initial_state(built.state.attributes)
@@ -147,13 +151,6 @@ def _refuse_crash_loop(context: RunContext, plan: ResumePlan) -> None:
         f"{len(stalled)} attempts in a row have made no progress. The first ended with:\n{stalled[0].reason}"
     )
     raise StopTraining(Failed(problem))
-
-
-def _open_skip_log(plan: ResumePlan, shard: int) -> SkipLog:
-    failures = (attempt for attempt in reversed(plan.attempts) if attempt.state is RunState.FAILED)
-    failed_at = next((attempt.ended_at_step or 0 for attempt in failures), 0)
-    own = (after_failure(drop, failed_at) for drop in plan.dropped_samples if drop.shard in (None, shard))
-    return SkipLog(own, plan.skipped_steps)
 
 
 def _restore(restorer: Restorer, run: OwnedRun) -> str | None:

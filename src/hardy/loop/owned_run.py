@@ -3,7 +3,7 @@
 import sys
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import psutil
 
@@ -17,9 +17,11 @@ from hardy.errors import Crashed, HardyError, RunState, Stopped
 from hardy.launch.client import LauncherClient
 from hardy.loop.heartbeat import StatusHeartbeat, record_timing
 from hardy.loop.resume_plan import ResumePlan
+from hardy.periodic import PeriodicThread
 from hardy.reporting.console import say
 from hardy.reporting.recorder import Recorder
 from hardy.reporting.status_writer import StatusWriter
+from hardy.rundir import event_index
 from hardy.rundir.events import EndEvent, EventKind, StartEvent, notice
 from hardy.rundir.in_flight import InFlightStep
 from hardy.rundir.ownership import Ownership
@@ -32,15 +34,19 @@ class OwnedRun:
         self, context: RunContext, folder: Folder, plan: ResumePlan, launcher: LauncherClient
     ) -> None:
         rank = context.peers.rank
+        self.ownership = Ownership(folder, plan.attempt, plan.claim, on_lost=context.stops.request)
+        folder = self.ownership.run
         self.context = replace(context, recorder=Recorder(rank, context.progress, folder, plan.attempt))
         """With a recorder that writes to the run folder."""
         self.folder, self.plan, self._launcher = folder, plan, launcher
-        self.ownership = Ownership(folder, plan.attempt, plan.run_id)
         self.in_flight = InFlightStep(folder if rank == 0 else None, plan.attempt)
         self._has_restored = False
         self.heartbeat = StatusHeartbeat(
             self.context, self.ownership, launcher, None if rank else self._status
         )
+        update = partial(event_index.update_index, folder, plan.attempt)
+        seconds, on_error = event_index.UPDATE_SECONDS, self.context.recorder.record_thread_error
+        self._indexer = None if rank else PeriodicThread("hardy-index", seconds, update, on_error)
 
     @cached_property
     def _status(self) -> StatusWriter:
@@ -94,6 +100,8 @@ class OwnedRun:
             sharded_loaders=sharded_loaders,
         )
         context.recorder.record(start)
+        for warning in self.plan.warnings:
+            context.recorder.record(notice(warning))
         if job and job.requeued and self.plan.attempt == 1:
             warning = (
                 f"WARNING: this job was requeued, but {self.folder} is empty, so training starts from the beginning. "
@@ -149,6 +157,8 @@ class OwnedRun:
     def close(self) -> None:
         self.in_flight.close()
         self.heartbeat.close()
+        if self._indexer is not None:
+            self._indexer.close(timeout=1)  # The index is only a cache.
 
 
 def _command_line() -> list[str]:

@@ -1,7 +1,7 @@
 """Loading the newest checkpoint that every rank can read, and adapting the run to what has changed since."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -26,12 +26,18 @@ from hardy.text import abbreviate
 
 class Restorer:
     def __init__(
-        self, context: RunContext, state: StateRegistry, source: BatchSource | None, config: Mapping[str, Any]
+        self,
+        context: RunContext,
+        state: StateRegistry,
+        source: BatchSource | None,
+        config: Mapping[str, Any],
+        after_load: Callable[[], None] = lambda: None,
     ) -> None:
         """`source` is None if the state is loaded only to validate. `config` is the flat one."""
         self._context, self._settings = context, context.settings
         self._peers, self._progress = context.peers, context.progress
         self._state, self._source, self._config = state, source, config
+        self._after_load = after_load
         own = [source.layout.dataset_size, source.layout.split] if source and source.layout.sharded else None
         self._shards = self._peers.gather("shards", own) if own else []
         self.manifest: Manifest | None = None
@@ -74,6 +80,7 @@ class Restorer:
             if is_own and self._peers.rank == 0 and (parsed := Name.parse(bad)):
                 with suppress(OSError):
                     Catalog(root.parent, root).set_aside(parsed, why)
+        self._after_load()
         return name
 
     def _read(self, folder: Folder, is_own: bool) -> tuple[Manifest, LoadedState] | str:

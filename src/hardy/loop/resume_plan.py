@@ -2,11 +2,12 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from hardy.checkpoint import manifest
-from hardy.checkpoint.catalog import Catalog, locate
+from hardy.checkpoint.catalog import Catalog, Listing, Name, locate
 from hardy.checkpoint.manifest import Manifest
 from hardy.checkpoint.storage_errors import explain_storage_error, retry_io
 from hardy.config.changes import check_changes
@@ -19,10 +20,13 @@ from hardy.launch.client import LauncherClient
 from hardy.records import from_json
 from hardy.reporting.console import say
 from hardy.rundir import ownership
-from hardy.rundir.events import RollbackEvent, read_events
-from hardy.rundir.history import read_attempts, skips_in_force
+from hardy.rundir.event_index import EventIndex
+from hardy.rundir.events import Event, RollbackEvent, StartEvent
+from hardy.rundir.history import Quarantined, quarantines_in_force, read_attempts, skips_ahead_of
+from hardy.rundir.ownership import Claim
 from hardy.rundir.status import Owner, read_status
 from hardy.rundir.storage import Folder
+from hardy.text import abbreviate
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class ResumePlan:
     """What the run folder says about this attempt. Rank 0 sends it to all ranks."""
 
     attempt: int = 0
-    run_id: str = ""
+    claim: Claim = field(default_factory=Claim)
     checkpoints: tuple[str, ...] = ()
     """The names to try, newest first. Empty if the run has made no progress worth resuming."""
     is_new_run: bool = False
@@ -39,10 +43,14 @@ class ResumePlan:
     updates: int = 0
     is_fresh: bool = True
     """Whether the skips of earlier attempts no longer count."""
+    skips_from: int = 0
+    """The next two hold the skips that lie ahead of this step."""
     dropped_samples: tuple[DroppedSample, ...] = ()
     skipped_steps: tuple[SkippedStep, ...] = ()
+    quarantined: tuple[Quarantined, ...] = ()
     attempts: tuple[Attempt, ...] = ()
     rollbacks: int = 0
+    warnings: tuple[str, ...] = ()
 
     @property
     def restarts(self) -> dict[str, int]:
@@ -59,13 +67,16 @@ def acquire_run(run: Folder, config: Config, launcher: LauncherClient) -> Resume
             raise UsageError(f"trainer.run_dir must be a folder, and {run} is a file.")
         last = retry_io(lambda: ownership.wait_until_unowned(run, me, say), timeout, f"read {run}")
         _refuse_restart_after_final_end(run, launcher)
-        plan = retry_io(lambda: _plan(run, config, last), timeout, f"read {run}")
-        owned = retry_io(lambda: ownership.claim(run, last, me), timeout, f"write to {run}")
+        index = retry_io(lambda: EventIndex(run), timeout, f"read {run}")
+        plan = retry_io(lambda: _plan(run, config, last, index), timeout, f"read {run}")
+        inherited = plan.claim.inherited or ()
+        owned = retry_io(lambda: ownership.claim(run, last, me, inherited), timeout, f"write to {run}")
     except OSError as error:
         raise explain_storage_error(error, f"The run folder {run} cannot be used") from None
     with suppress(OSError):
-        run.write("config.json", json.dumps(config.flat, indent=1).encode(), sync=False)
-    return replace(plan, attempt=owned.attempt, run_id=owned.run_id)
+        owned.run.write("config.json", json.dumps(config.flat, indent=1).encode(), sync=False)
+    index.save(owned.run)
+    return replace(plan, attempt=owned.attempt, claim=owned.claim)
 
 
 def _refuse_restart_after_final_end(run: Folder, launcher: LauncherClient) -> None:
@@ -77,12 +88,18 @@ def _refuse_restart_after_final_end(run: Folder, launcher: LauncherClient) -> No
                 raise kind(f"Not starting again, because the run has {status.state}. See: hardy status {run}")
 
 
-def _plan(run: Folder, config: Config, last_attempt: int) -> ResumePlan:
+def _plan(run: Folder, config: Config, last_attempt: int, index: EventIndex) -> ResumePlan:
     catalog, settings, status = Catalog(run), config.settings, read_status(run)
-    listing = catalog.list(status.checkpoint if status else None)
+    hint, claim, events = (
+        status.checkpoint if status else None,
+        ownership.newest_claim(run),
+        index.key_events(),
+    )
+    if claim.inherited is None:
+        claim = replace(claim, inherited=_inherited_ids(catalog.list(hint, claim), claim, events))
+    listing = catalog.list(hint, claim)
     names = listing.usable[::-1]
     newest = newest_manifest([catalog.folder(name) for name in names])
-    events = read_events(run)
     attempts = read_attempts(run, events, last_attempt + 1)
     if not names and listing.set_aside:
         reasons = {str(name): catalog.why_set_aside(name) for name in listing.set_aside}
@@ -100,18 +117,51 @@ def _plan(run: Folder, config: Config, last_attempt: int) -> ResumePlan:
         folders, is_new_run = locate(settings.resume_from), True
         layout = saved_layout(newest := newest_manifest(folders))
     last_final = max((attempt.number for attempt in attempts if attempt.is_final), default=0)
-    dropped, skipped = skips_in_force([] if is_fresh else events)
+    skips_from = names[0].step if names else 0
+    dropped, skipped = ([], []) if is_fresh else skips_ahead_of(skips_from, index)
     return ResumePlan(
+        claim=claim,
         checkpoints=tuple(folder.name for folder in folders),
         is_new_run=is_new_run,
         layout=layout,
         updates=newest.state.get("progress", {}).get("updates", 0) if newest else 0,
         is_fresh=is_fresh,
+        skips_from=skips_from,
         dropped_samples=tuple(dropped),
         skipped_steps=tuple(skipped),
+        quarantined=() if is_fresh else tuple(quarantines_in_force(index)),
         attempts=tuple(attempts),
         rollbacks=sum(isinstance(event, RollbackEvent) and event.attempt > last_final for event in events),
+        warnings=tuple(_warnings(catalog, listing, claim)),
     )
+
+
+def _inherited_ids(listing: Listing, claim: Claim, events: list[Event]) -> tuple[str, ...]:
+    """The other ids whose checkpoints count as this run's, where no claim has recorded them.
+
+    Checkpoints that were copied without `attempts/` are continued under a new id, so that no name is used
+    twice. If an earlier release has done that, its start events name the one that it loaded.
+    """
+    ids = {name.run_id for name in listing.usable + listing.set_aside + listing.unfinished}
+    if claim.run_id in ids:
+        loaded = (Name.parse(event.checkpoint or "") for event in events if isinstance(event, StartEvent))
+        ids = {name.run_id for name in loaded if name}
+    return tuple(sorted(ids - {claim.run_id}))
+
+
+def _warnings(catalog: Catalog, listing: Listing, claim: Claim) -> Iterator[str]:
+    if listing.foreign:
+        yield (
+            f"WARNING: {catalog.root} holds checkpoints of another run, which are neither loaded nor deleted: "
+            f"{abbreviate(listing.foreign)}. To continue from one, name it in trainer.resume_from, with a new "
+            "trainer.run_dir."
+        )
+    if claim.run_id is None and len(ids := sorted({name.run_id for name in listing.usable})) > 1:
+        yield (
+            f"WARNING: {catalog.root} holds checkpoints of the runs {abbreviate(ids)}, and without attempts/ "
+            "nothing says which is this one. The newest was taken. To choose another, name it in "
+            "trainer.resume_from, with a new trainer.run_dir."
+        )
 
 
 def _is_same_run(saved: Manifest, config: Config) -> bool:

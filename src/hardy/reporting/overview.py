@@ -102,6 +102,7 @@ def describe(overview: Overview) -> dict[str, str]:
         "Checkpoint": overview.checkpoint or "none yet",
         "Restarts": _restarts(overview.restarts),
         "Skipped": skipped if overview.skipped_samples or overview.skipped_steps else "nothing",
+        "Overflows": f"{counted(overview.overflows, 'fp16 update')} left out" if overview.overflows else None,
         "Exact": exactness[overview.exact],
         "Edited": abbreviate(edited),
         "Job": _job(overview),

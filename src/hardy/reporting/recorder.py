@@ -14,6 +14,7 @@ from hardy.reporting.console import say
 from hardy.reporting.write_queue import WriteQueue
 from hardy.rundir.events import CURRENT_STEP, DropEvent, Event, EventKind, SkipEvent
 from hardy.rundir.journal import Journal, Row
+from hardy.rundir.ownership import ClaimLost
 from hardy.rundir.storage import Folder
 from hardy.text import redact
 
@@ -123,6 +124,6 @@ class Recorder:
         try:
             journal.flush(sync=sync)
         except OSError as error:
-            if not self._has_warned:
+            if not self._has_warned and not isinstance(error, ClaimLost):  # That one ends the run.
                 self._has_warned = True
                 say(f"Cannot write events and metrics to {self._run}, and will keep trying: {error}")

@@ -42,6 +42,7 @@ class StatusWriter:
             epoch=progress.epoch,
             skipped_samples=progress.skipped_samples,
             skipped_steps=progress.skipped_steps,
+            overflows=progress.overflows,
             inexact_from=progress.inexact_from,
             inexact_reason=progress.inexact_reason,
             edited_files=progress.edited_files.copy(),

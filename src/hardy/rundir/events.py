@@ -208,12 +208,21 @@ _CLASSES: dict[str, type[Event]] = {
 
 def read_event_rows(run: Folder) -> list[Row]:
     """The events as they are stored, including any of a kind that this hardy does not know."""
-    return [row for row in read_all(run / "events") if {"kind", "attempt", "step", "time"} <= row.keys()]
+    return [row for row in read_all(run / "events") if is_event(row)]
+
+
+def is_event(row: Row) -> bool:
+    return {"kind", "attempt", "step", "time"} <= row.keys()
 
 
 def read_events(run: Folder) -> list[Event]:
+    """Every event of the run. A restart reads `EventIndex` instead."""
+    return to_events(read_event_rows(run))
+
+
+def to_events(rows: list[Row]) -> list[Event]:
     events = []
-    for row in upgrade_events(read_event_rows(run)):
+    for row in upgrade_events(rows):
         with suppress(TypeError, ValueError):  # From a newer hardy.
             kind = _CLASSES.get(row["kind"], Event)
             known = {stored_key(field) for field in fields(kind)}

@@ -1,11 +1,15 @@
 """What a new attempt needs to know from the events of the earlier ones."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import compress
 
 from hardy.faults.restarts import Attempt
 from hardy.faults.skip_log import DroppedSample, SkippedStep
 from hardy.rundir.crash_traceback import read_crash_traceback
+from hardy.rundir.event_index import EventIndex
 from hardy.rundir.events import (
     DropEvent,
     EndEvent,
@@ -50,6 +54,34 @@ def _summarise(run: Folder, number: int, events: list[Event]) -> Attempt:
         crash_traceback=crash_traceback,
         culprit=end.culprit if end else None,
     )
+
+
+def skips_ahead_of(step: int, index: EventIndex) -> tuple[list[DroppedSample], list[SkippedStep]]:
+    """The skips in force that a run may meet from `step` on."""
+    return skips_in_force(index.key_events() + index.skip_events(step))
+
+
+@dataclass(frozen=True)
+class Quarantined:
+    """Samples that were quarantined alike. There may be too many for a `DroppedSample` each."""
+
+    common: DroppedSample
+    """What they share. Its label, its place in the run and its failure's summary mean nothing."""
+    labels: list[str]
+    steps: list[int]
+    """The step at which each was quarantined."""
+
+
+def quarantines_in_force(index: EventIndex) -> Iterator[Quarantined]:
+    """Every quarantine that `skips_in_force` would keep, however old."""
+    events = index.key_events()
+    fresh = max((e.attempt for e in events if isinstance(e, StartEvent) and e.fresh), default=0)
+    reverts = [event for event in events if event.kind is EventKind.SKIPS_REVERTED]
+    for common, labels, steps in index.quarantines():
+        if common.attempt >= fresh:
+            end = min((e.step for e in reverts if e.attempt >= common.attempt), default=math.inf)
+            kept = [step < end for step in steps]
+            yield Quarantined(common.decision, list(compress(labels, kept)), list(compress(steps, kept)))
 
 
 def skips_in_force(events: Iterable[Event]) -> tuple[list[DroppedSample], list[SkippedStep]]:

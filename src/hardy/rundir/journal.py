@@ -72,12 +72,16 @@ class Journal:
 def read_rows(folder: Folder, name: str) -> Iterator[Row]:
     """The rows of one file. A line that a kill cut off is ignored."""
     for line in folder.read(name).splitlines():
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(row, dict):
+        if (row := parse_row(line)) is not None:
             yield row
+
+
+def parse_row(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return row if isinstance(row, dict) else None
 
 
 def read_all(folder: Folder) -> Iterator[Row]:

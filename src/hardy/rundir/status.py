@@ -64,6 +64,7 @@ class Status:
     checkpoint_step: int | None = None
     skipped_samples: int = 0
     skipped_steps: int = 0
+    overflows: int = 0
     inexact_from: int | None = None
     inexact_reason: str | None = None
     edited_files: dict[str, int] = field(default_factory=dict)

@@ -1,11 +1,12 @@
 """A folder on a disk, local or shared."""
 
+import copy
 import io
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
@@ -19,12 +20,21 @@ class Folder:
 
     def __init__(self, path: str) -> None:
         self.path = path
+        self._guard: Callable[[], None] = _allow
 
     def __str__(self) -> str:
         return self.path
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(self._at(name))
+        inner = copy.copy(self)
+        inner.path = self._at(name)
+        return inner
+
+    def guarded(self, guard: Callable[[], None]) -> "Folder":
+        """This folder, with `guard` called before every change in it or below it. It refuses by raising."""
+        folder = copy.copy(self)
+        folder._guard = guard
+        return folder
 
     @property
     def name(self) -> str:
@@ -126,18 +136,26 @@ class Folder:
             self.remove(name)
 
     def remove(self, name: str) -> None:
+        self._guard()
         with suppress(FileNotFoundError):
             os.unlink(self._at(name))
 
     def remove_all(self) -> None:
+        self._guard()
         with suppress(FileNotFoundError):
             shutil.rmtree(self.path)
 
     def make_parents(self, name: str) -> None:
+        """Prepare to write a file. Every write begins with this."""
+        self._guard()
         folder = os.path.dirname(self._at(name))
         if not os.path.isdir(folder):
             os.makedirs(folder, exist_ok=True)
             _sync_folder(os.path.dirname(folder))
+
+
+def _allow() -> None:
+    pass
 
 
 def _draft_beside(path: str) -> str:

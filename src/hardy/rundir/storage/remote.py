@@ -48,9 +48,6 @@ class RemoteFolder(Folder):
     def __str__(self) -> str:
         return redact(f"{self._scheme}://{self.path}")
 
-    def __truediv__(self, name: str) -> "Folder":
-        return RemoteFolder(self._fs, self._at(name), self._scheme)
-
     @property
     def parent(self) -> "Folder":
         return RemoteFolder(self._fs, self.path.rpartition("/")[0], self._scheme)
@@ -97,11 +94,13 @@ class RemoteFolder(Folder):
             try:
                 yield file
                 file.close()
+                self._guard()  # An upload, unlike a local draft, outlives the deletion of its folder.
                 file.commit()
             except BaseException:
                 with suppress(Exception):
                     file.discard()
-                file.closed = True
+                with suppress(AttributeError):  # Not every store's files allow it.
+                    file.closed = True
                 raise
 
     def write(self, name: str, data: bytes, *, sync: bool = True) -> None:
@@ -125,10 +124,12 @@ class RemoteFolder(Folder):
         return self.read(name) == data
 
     def remove(self, name: str) -> None:
+        self._guard()
         with suppress(FileNotFoundError), _as_os_error():
             self._fs.rm_file(self._at(name))
 
     def remove_all(self) -> None:
+        self._guard()
         self.remove_drafts()
         with _as_os_error():
             for path in self._fs.find(self.path):
@@ -138,6 +139,7 @@ class RemoteFolder(Folder):
                 self._fs.rmdir(self.path)
 
     def make_parents(self, name: str) -> None:
+        self._guard()
         if not self._is_s3:  # There, this would try to create the bucket.
             with _as_os_error():
                 self._fs.makedirs(self._at(name).rpartition("/")[0], exist_ok=True)
