@@ -14,14 +14,15 @@ demo: .venv/has-examples
 	$(BIN)/python examples/demo.py
 
 # The tests start hundreds of processes, which must not each compile hardy and their test's module.
+# Many wait for a timeout, so three workers keep two cores busy.
 test: .venv/has-dev
 	$(BIN)/python -m compileall -q src tests
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup $(ARGS)
 
 # On torch 2.6 and Python 3.10. Runs also pass back and forth between that and the torch in .venv.
 test-oldest: .venv/has-oldest .venv/has-dev
 	$(OLDEST)/bin/python -m compileall -q src tests/harness
-	HARDY_OTHER_PYTHONS=$(abspath $(BIN)/python) $(OLDEST)/bin/pytest --numprocesses 2 --dist loadgroup $(OLDEST_TESTS) $(ARGS)
+	HARDY_OTHER_PYTHONS=$(abspath $(BIN)/python) $(OLDEST)/bin/pytest --numprocesses 3 --dist loadgroup $(OLDEST_TESTS) $(ARGS)
 
 gpu-check:
 	$(PYTHON) tests/gpu/check.py $(ARGS)

@@ -98,7 +98,7 @@ def bare_loop(model, data, batch_size, steps):
             return marks
 
 
-def time_steps(rank, ranks, port, folder, widths, batch_size, steps, rounds, results):
+def join_and_run(rank, ranks, port, results, measure, *arguments):
     torch.set_num_threads(1)
     if ranks > 1:
         place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
@@ -106,14 +106,35 @@ def time_steps(rank, ranks, port, folder, widths, batch_size, steps, rounds, res
             {key: str(value) for key, value in place.items()}, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
         )
         dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=ranks)
+    found = measure(*arguments)
+    if rank == 0:
+        results.put(found)
+
+
+def on_ranks(ranks, measure, *arguments):
+    """What `measure(folder, ranks, *arguments)` returns on rank 0."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["hardy.trainer", "torch._dynamo"])
+    store, results = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False), context.Queue()
+    with tempfile.TemporaryDirectory() as folder:
+        shared = (ranks, store.port, results, measure, folder, ranks, *arguments)
+        processes = [context.Process(target=join_and_run, args=(rank, *shared)) for rank in range(ranks)]
+        for process in processes:
+            process.start()
+        found = results.get(timeout=900)
+        for process in processes:
+            process.join()
+    return found
+
+
+def time_steps(folder, ranks, widths, batch_size, steps, rounds):
     torch.manual_seed(0)
     data, pairs = Vectors(batch_size * steps * ranks), []
     for turn in range(rounds):
         bare = pace(bare_loop(mlp(*widths), data, batch_size, steps))
         trainer = Timed(f"{folder}/{turn}", mlp(*widths), DataLoader(data, batch_size, shuffle=True), steps)
         pairs.append((pace(quietly(trainer)), bare))
-    if rank == 0:
-        results.put(pairs)
+    return pairs
 
 
 def report(name, pairs, target, show):
@@ -127,28 +148,13 @@ def report(name, pairs, target, show):
 
 
 def steps():
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["hardy.trainer", "torch._dynamo"])
     cases = [
         ("Tiny MLP", (256,), 32, 800, 21, "at most 1.15"),
         ("50 ms steps", (768, 768, 768), 512, 25, 31, "at most 1.03"),
     ]
     for name, widths, batch_size, count, rounds, target in cases:
         for ranks in (1, 2):
-            store, results = (
-                dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False),
-                context.Queue(),
-            )
-            with tempfile.TemporaryDirectory() as folder:
-                shared = (ranks, store.port, folder, widths, batch_size, count, rounds, results)
-                processes = [
-                    context.Process(target=time_steps, args=(rank, *shared)) for rank in range(ranks)
-                ]
-                for process in processes:
-                    process.start()
-                pairs = results.get(timeout=900)
-                for process in processes:
-                    process.join()
+            pairs = on_ranks(ranks, time_steps, widths, batch_size, count, rounds)
             report(
                 f"{name}, {ranks} rank(s): time a step",
                 pairs,
@@ -216,7 +222,7 @@ def loading():
         report(
             f"Loading, {workers} workers: samples a second",
             pairs,
-            "at least 0.95",
+            "at least 0.98",
             lambda rate: f"{rate:.0f}",
         )
 

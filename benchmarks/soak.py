@@ -241,7 +241,9 @@ class Run:
         rescues = sum(event.get("why") == "rescue" for event in events)
         attempts = max(event["attempt"] for event in events)
         waits = sum(event["kind"] == "outage" for event in events)
-        return f"{attempts} attempts under {self.launches} launchers, {rescues} rescue checkpoints, {waits} waits for data"
+        return (
+            f"{attempts} attempts under {self.launches} launchers, {rescues} rescues, {waits} waits for data"
+        )
 
 
 def soak(count, seed, folder):
@@ -259,9 +261,8 @@ def soak(count, seed, folder):
         raise SoakFailed(f"{len(differing)} of {len(calm)} results differ: {', '.join(differing[:12])}")
     for key in ("action", "place"):
         print(", ".join(f"{name}: {n}" for name, n in Counter(fault[key] for fault in faults).most_common()))
-    print(
-        f"{count} faults, {outside} of them kills from outside, in {steps} steps and {seconds:.0f} s: {run.summary()}."
-    )
+    print(f"{count} faults, {outside} of them kills from outside, in {steps} steps and {seconds:.0f} s.")
+    print(f"{run.summary()}.")
     print("Bit-identical to the undisturbed run, with no hang, no orphan and no sample dropped.")
     return faults
 

@@ -47,7 +47,8 @@ def test_the_damaged_digits_finish_and_the_events_name_exactly_the_samples_at_fa
     def named(kind):
         return {index for event in events if event["kind"] == kind for index in event["indices"]}
 
-    assert (named("sample_dropped"), named("step_skipped")) == ({17, 402, 803}, {1200})
+    assert (named("sample_dropped"), named("sample_quarantined")) == ({17, 402, 803, 1200}, {1200})
+    assert not named("step_skipped")
     assert [event["kind"] for event in events].count("worker_replaced") == 1
     assert events[-1]["kind"] == "end" and events[-1]["state"] == "finished"
 

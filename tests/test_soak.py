@@ -11,15 +11,17 @@ from benchmarks.soak import (
 
 
 def test_a_short_soak_ends_bit_identical(tmp_path):
-    faults = soak(16, 78, tmp_path)
-    assert {"kill", "kill worker", "freeze"} <= {fault["action"] for fault in faults}
+    faults = soak(16, 473, tmp_path)
+    assert {"kill", "kill worker", "freeze", "partial outage", "blocked log"} <= {
+        fault["action"] for fault in faults
+    }
     assert {"SIGTERM", "SIGUSR1"} & {fault["signal"] for fault in faults}
     assert {"rescue", "restart"} <= {fault["when"] for fault in faults}
 
 
 def test_the_long_soak_has_every_action_and_a_kill_in_every_place():
-    faults, _ = plan_faults(200, 0)
-    assert len(faults) == 200
+    faults, _ = plan_faults(900, 0)
+    assert len(faults) == 900
     assert {fault["action"] for fault in faults} == set(ACTIONS)
     places = IN_A_STEP + BETWEEN_STEPS + ON_RANK_0 + AT_START + IN_A_RESCUE
     assert {fault["place"] for fault in faults if fault["action"] == "kill"} == set(places)

@@ -263,7 +263,11 @@ SMALL_GPT = "model.width=16 model.layers=1 trainer.max_steps=6 trainer.validatio
 # The overrides that keep each one short, and its slow imports. demo.py takes none, and trains digits.py in full.
 EXAMPLES = {
     "char_gpt": (SMALL_GPT, []),
-    "damaged_digits": ("width=4 batch_size=256 trainer.max_epochs=1", DIGITS),
+    # The release skips the whole step of the NaN sample. Today that needs replace_dropped; else only the sample goes.
+    "damaged_digits": (
+        "width=4 batch_size=256 trainer.max_epochs=1 trainer.faults.replace_dropped=true",
+        DIGITS,
+    ),
     "digits": ("trainer.max_steps=6", DIGITS),
     "fine_tune": ("model=../project0/tiny context=16 trainer.compile=false trainer.max_steps=6", GPT2),
     "gan": ("trainer.max_steps=6", DIGITS),

@@ -54,7 +54,7 @@ def test_a_step_is_replayed_at_the_world_size_that_it_had(desk):
 
 def test_the_printed_command_names_every_sample_at_fault_on_every_rank(desk):
     flaws = ["unreadable=[3]", "odd=[8]", "nan=[11]", "steep=[14]", "raises=[17,20]"]
-    trained = desk.train("batch_size=12", *flaws, ranks=2, expect=1)
+    trained = desk.train("batch_size=12", *flaws, ranks=2)
     command = shlex.split(re.search(r"To debug it: hardy replay (.*)", trained.log)[1])
     replayed = desk.replay(*command[1:])
     assert at_fault(replayed) == [3, 8, 11, 14, 17, 20]
@@ -70,7 +70,7 @@ def test_the_printed_command_names_every_sample_at_fault_on_every_rank(desk):
 
 
 def test_a_failure_that_needs_two_samples_names_both(desk):
-    desk.train("batch_size=24", "pair=[5,19]", expect=1)
+    desk.train("batch_size=24", "pair=[5,19]")
     assert at_fault(replayed := desk.replay()) == [5, 19]
     assert "together: KeyError" in replayed.log
 

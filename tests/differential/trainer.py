@@ -79,7 +79,11 @@ class Generated(hardy.Trainer):
 
     def training_step(self, batch):
         seen = copy.deepcopy(data.unpack(batch))
-        micro_batches.append(MicroBatch(self.epoch, self.step, self.rank, seen, torch.get_rng_state()))
+        micro = MicroBatch(self.epoch, self.step, self.rank, seen, random_state := torch.get_rng_state())
+        # A step that overflows runs a second time, with the same seeds.
+        may_repeat = self.step == model.PRECISIONS[self.combination.precision].overflow_step
+        if not may_repeat or not any(torch.equal(random_state, earlier[-1]) for earlier in micro_batches):
+            micro_batches.append(micro)
         output, errors = model.training_step(self.combination, self.model, batch, self.step)
         if self.train_error is not None:
             self.train_error.update(errors)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from harness import Fault, Samples, Toy, at, hang, kill, raises, send
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 import hardy
 
@@ -36,15 +36,17 @@ def named(job, *kinds):
 class Picky(Toy):
     """Has a place for a fault in each sample of a step."""
 
-    def training_step(self, batch):
-        loss = super().training_step(batch)
+    @staticmethod
+    def faults_in(batch, place, value=None):
         for index in set(batch["index"].tolist()):
-            loss = at("in step", loss, index=index)
-        return loss
+            value = at(place, value, index=index)
+        return value
+
+    def training_step(self, batch):
+        return self.faults_in(batch, "in step", super().training_step(batch))
 
     def validation_step(self, batch):
-        for index in batch["index"].tolist():
-            at("in validation", index=index)
+        self.faults_in(batch, "in validation")
         self.seen = [*getattr(self, "seen", []), *batch["index"].tolist()]
         return super().validation_step(batch)
 
@@ -93,6 +95,54 @@ def test_a_sample_that_goes_bad_later_is_still_used_in_the_steps_that_are_redone
     assert crashed.events("start")[1]["step"] == 0
 
 
+def test_an_unlucky_augmentation_costs_that_draw_and_not_the_sample(job):
+    def now_and_then(sample):
+        return sample | {"x": sample["x"] * math.nan} if torch.rand(()) < 0.03 else sample
+
+    assert job.run(1, [Fault("sample", now_and_then, times=None)]).code == 0
+    assert job.events("sample_dropped") and not job.events("sample_quarantined", "step_skipped")
+
+
+def test_an_index_that_is_another_sample_in_each_epoch_is_not_quarantined(jobs):
+    class Rotates(Samples):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __getitem__(self, index):
+            return super().__getitem__((index + self.epoch) % self.size)
+
+    class Rotated(Toy):
+        def train_dataloader(self):
+            return DataLoader(Rotates(48), 4, shuffle=True)
+
+    job = jobs(Rotated)
+    assert job.run(1, holds_nan(17)).code == 0
+    assert [event["indices"] for event in job.events("sample_dropped", "sample_quarantined")] == [
+        [17],
+        [16],
+        [15],
+    ]
+
+
+def test_the_quarantine_cannot_shrink_the_dataset_without_end(jobs):
+    class Forgets(Picky):
+        def training_step(self, batch):
+            at("bad now", index=int(any(index // 2 == self.epoch for index in batch["index"].tolist())))
+            return super().training_step(batch)
+
+    job = jobs(Forgets, size=24, trainer__max_epochs=7, trainer__faults__max_skipped_fraction=0.2)
+    assert job.run(1, [raises(KeyError("bad"), place="bad now", index=1, times=None)]).code == 0
+    assert named(job, "sample_quarantined") == list(range(10))
+    assert {10, 11} <= {index for row in job.trace if row["epoch"] == 6 for index in row["indices"]}
+
+
+def test_a_repaired_sample_is_used_again_after_a_person_has_restarted_the_run(job):
+    job.run(1, holds_nan(17), trainer__max_epochs=1)
+    assert named(job, "sample_quarantined") == [17]
+    job.run(1)
+    assert job.status["skipped_samples"] == 1
+
+
 def test_a_batch_of_one_sample_is_judged_against_other_samples(jobs):
     job = jobs(Picky, size=12, batch_size=1)
     assert job.run(2, [bad_label(5)]).state == jobs(Picky, size=12, batch_size=1).run(2, missing(5)).state
@@ -139,6 +189,21 @@ def test_a_stream_loses_only_the_sample_at_fault(jobs):
     assert named(job, "sample_dropped") == [17, 30] and not job.events("step_skipped")
 
 
+def test_a_search_leaves_no_trace_in_what_loading_changes(jobs):
+    class Counts(Toy):
+        def train_dataloader(self):
+            return self.get_batch
+
+        def get_batch(self):
+            self.state["read"] = self.state.get("read", 0) + 1
+            return default_collate([Samples(50)[self.state["read"] + row] for row in range(4)])
+
+    job = jobs(Counts, trainer__max_steps=8)
+    fault = Fault("forward", lambda loss: loss * math.nan, step=3, times=2)
+    assert job.run(1, [fault]).state == jobs(Counts, trainer__max_steps=8).run(1).state
+    assert job.plan.matches(0) == 4, "two tries, the search's, and the last"
+
+
 class TwoUpdates(Toy):
     def configure_optimizers(self):
         first = torch.optim.SGD(self.model.first.parameters(), 0.01)
@@ -149,8 +214,7 @@ class TwoUpdates(Toy):
         ]
 
     def second_step(self, batch):
-        for index in batch["index"].tolist():
-            at("in step", index=index)
+        Picky.faults_in(batch, "in step")
         return self.training_step(batch)
 
 
@@ -243,12 +307,46 @@ def test_a_validation_loses_only_the_samples_that_raise_or_kill(jobs, ranks):
     )
     assert (outcome.code, outcome.attempts) == (0, 4)
     assert [(event["loader"], event["indices"]) for event in job.events("sample_quarantined")] == [
-        ("val", [4]),
         ("val", [7]),
+        ("val", [4]),  # Once it has failed in a second validation.
     ]
     expected.run(ranks, missing(4, 7, place="val sample"))
-    assert job.metric("val/loss") == pytest.approx(expected.metric("val/loss"))
+    assert job.metric("val/loss") == expected.metric("val/loss")
     assert set(job.metric("val/skipped").values()) == {2}
+
+
+class Collects(Toy):
+    """Adds to plain attributes before the line that fails, and has a metric that needs its whole batch."""
+
+    def on_fit_start(self):
+        self.rows, self.by_name, self.count, self.total = [], {"rows": []}, 0, torch.zeros(())
+
+    def collect(self, batch):
+        self.rows += batch["index"].tolist()
+        self.by_name["rows"].append(batch["index"])
+        self.count += len(batch["index"])
+        self.total += len(batch["index"])
+
+    def training_step(self, batch):
+        loss = Picky.faults_in(batch, "in step", super().training_step(batch))
+        self.collect(batch)
+        return loss
+
+    def validation_step(self, batch):
+        self.collect(batch)
+        Picky.faults_in(batch, "in validation")
+        return super().validation_step(batch) | {"spread": batch["y"].std()}
+
+    def on_fit_end(self):
+        by_name = torch.cat(self.by_name["rows"]).tolist()
+        self.state["collected"] = self.rows, by_name, self.count, self.total.item()
+
+
+def test_a_search_adds_nothing_to_collected_outputs_and_splits_no_validation_batch(jobs):
+    job, expected = (jobs(Collects, size=48, val_size=12, trainer__max_epochs=1) for _ in range(2))
+    outcome = job.run(1, [bad_label(30), bad_label(5, "in validation")])
+    assert outcome.state == expected.run(1, [*missing(30), *missing(5, place="val sample")]).state
+    assert job.metric("val/spread") == expected.metric("val/spread")
 
 
 class Large(hardy.Trainer):

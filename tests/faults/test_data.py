@@ -155,7 +155,8 @@ def test_killed_workers_are_replaced_whatever_the_main_process_is_doing(job, und
         Fault(place, kill_own_workers, 0, step)
         for place, step in (("forward", 1), ("after update", 3), ("backward", 7))
     ]
-    outcome = job.run(ranks, faults, num_workers=2)
+    # With three ranks the whole epoch is in the pipes by then, and only large tensors still need their worker.
+    outcome = job.run(ranks, faults + [LARGE] * (ranks > 1), num_workers=2)
     assert outcome.state == undisturbed(ranks)
     assert outcome.attempts == 1
     assert len(job.events("worker_replaced")) >= 3

@@ -4,8 +4,11 @@ import errno
 import functools
 import os
 import signal
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 from harness import Fault, Samples, Toy, hang, raises
@@ -160,6 +163,31 @@ def test_an_error_that_has_outlasted_one_wait_is_not_waited_for_again(job):
     assert len(job.events("outage")) == 1
     assert {event["epoch"] for event in job.events("sample_retried")} == {0}
     assert [event["repeat"] for event in job.events("sample_dropped")] == [False] * 3 + [True] * 6
+
+
+def test_a_dead_link_does_not_end_the_patience_for_a_busy_server(jobs):
+    class Server(BaseHTTPRequestHandler):
+        def do_GET(self):
+            is_busy = self.path == "/40" and job.events("sample_dropped") and not job.events("outage")
+            self.send_response(404 if self.path == "/3" else 503 if is_busy else 200)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    job = jobs(**DEFAULT)
+    with HTTPServer(("127.0.0.1", 0), Server) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+
+        def fetch(sample):
+            build_opener(ProxyHandler({})).open(f"{url}/{sample['index']}").close()
+            return sample
+
+        outcome = job.run(1, [Fault("sample", fetch, index=index, times=None) for index in (3, 40)])
+        server.shutdown()
+    assert outcome.code == 0 and "503" in job.events("outage")[0]["message"]
+    assert {index for event in job.events("sample_dropped") for index in event["indices"]} == {3}
 
 
 @pytest.mark.parametrize("workers", [0, 1])

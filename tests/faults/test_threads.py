@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from multiprocessing.connection import Connection
 
 import harness.faults
 import pytest
@@ -191,6 +192,27 @@ def test_a_step_that_is_blocked_in_print_is_rescued_and_not_blamed(job, is_stopp
     limit = {"trainer.faults.sample_timeout": 4} if is_stopped else IMPATIENT
     assert job.attempt(1, faults, **RARE_SAVES, **limit).code == 75
     assert_rescued_and_blameless(job, "output is blocked")
+
+
+def test_a_worker_that_is_blocked_in_print_gets_no_sample_quarantined(job):
+    def print_in_worker(sample):
+        print("loading", flush=True)
+        return sample
+
+    faults = [Fault("fit start", block_output), Fault("sample", print_in_worker, skip=8, times=None)]
+    assert job.attempt(1, faults, num_workers=1, trainer__faults__sample_timeout=1).code == 75
+    assert_rescued_and_blameless(job, "output is blocked")
+    assert not job.events("sample_quarantined", "worker_replaced")
+
+
+def test_a_worker_whose_sending_thread_dies_is_replaced(job, undisturbed):
+    def break_sending(sample):
+        Connection.send_bytes = lambda *_: at("send")
+        return sample
+
+    faults = [Fault("sample", break_sending, skip=12), raises(MemoryError(), place="send")]
+    assert job.attempt(1, faults, num_workers=1).state == undisturbed()
+    assert job.events("worker_replaced")
 
 
 def test_output_that_cannot_be_flushed_does_not_block_the_exit(job):

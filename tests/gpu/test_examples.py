@@ -67,7 +67,7 @@ def test_replay_finds_the_sample_that_trips_an_assert(tmp_path):
         )
         for words in (["run", "train.py"], ["replay", "run"])
     )
-    assert ran.returncode == 0 and "Skipped step 1" in ran.stderr, ran.stderr
+    assert ran.returncode == 0 and "Quarantined train sample 6 at step 1" in ran.stderr, ran.stderr
     assert "At fault: sample 6\n" in replayed.stdout, replayed.stdout + replayed.stderr
 
 

@@ -56,6 +56,15 @@ def test_running_out_of_gpu_memory_or_a_nan_is_retried(gpu_job, calm, ranks):
     ]
 
 
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+def test_a_sample_that_holds_a_nan_is_dropped_alone(gpu_job, precision):
+    def run(change):
+        job = gpu_job(trainer__precision=precision, trainer__max_epochs=2)
+        return job.run(2, [Fault("sample", change, index=17, times=None)]).state
+
+    assert run(lambda sample: sample | {"x": sample["x"] * math.nan}) == run(lambda _: None)
+
+
 def test_a_batch_that_never_fits_is_split(gpu_job):
     class Greedy(OnGpu):
         def training_step(self, batch):

@@ -23,16 +23,18 @@ def counted(fields):
     def action(trainer):
         from hardy.step.stepper import Stepper
 
-        run, seen = Stepper.run, []
+        run, seen, overflows = Stepper.run, [], []
 
         def run_behind_a_kernel(stepper, batch):
             seen.append([getattr(emulator(), name) for name in fields.split()])
+            overflows.append(stepper._progress.overflows)
             occupy_gpu(0.05)  # Or asking whether the device is done would pass for waiting.
             return run(stepper, batch)
 
         Stepper.run = run_behind_a_kernel
         trainer.fit()
-        return {tuple(b - a for a, b in zip(*seen[step : step + 2], strict=True)) for step in range(2, 5)}
+        steps = [step for step in range(2, 5) if overflows[step] == overflows[step + 1]]  # Those run twice.
+        return {tuple(b - a for a, b in zip(*seen[step : step + 2], strict=True)) for step in steps}
 
     return action
 

@@ -199,7 +199,10 @@ def test_going_back_to_an_older_checkpoint_repeats_the_skips_after_it(jobs, why)
 
     job = jobs(trainer__faults__retries=0, **LONG)
     # They fail long before the newest checkpoint, and would work in a later attempt.
-    early = [raises(ValueError("sample"), 1, "sample", skip=4), raises(ValueError("step"), 0, step=5)]
+    early = [
+        raises(ValueError("sample"), 1, "sample", skip=4),
+        raises(ValueError("step"), 0, step=5, times=None),
+    ]
     assert job.attempt(2, [*early, send(signal.SIGTERM, 0, step=84)]).code == 75
     assert steps_of(job)[0] == 0 and min(steps_of(job)[1:]) == 80
     [dropped], [skipped] = job.events("sample_dropped"), job.events("step_skipped")

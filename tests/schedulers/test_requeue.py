@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 
@@ -8,6 +7,7 @@ from hardy.cluster import Job, current_job, job_deadline, job_has_ended
 from hardy.errors import RunState
 from hardy.launch import requeue
 from hardy.rundir.events import EndEvent, EventKind, StartEvent
+from hardy.rundir.journal import Journal
 from hardy.rundir.status import Owner, Status, write_status
 from hardy.rundir.storage import open_folder
 
@@ -41,9 +41,10 @@ class Allocations:
             events.append(
                 EndEvent(EventKind.END, attempt=now, time=now, crashed=culprit is not None, culprit=culprit)
             )
-        folder.write(
-            f"events/{now}.jsonl", "\n".join(json.dumps(event.to_row()) for event in events).encode()
-        )
+        journal = Journal(folder / "events", f"{now:06}-rank0")
+        for event in events:
+            journal.add(event.to_row())
+        journal.flush()
         write_status(folder, Status(RunState(state), checkpoint_step=step, time=now, owner=Owner(job=job)))
         self.note.write_text(f"{folder}\n")
 

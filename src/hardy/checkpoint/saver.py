@@ -86,9 +86,8 @@ class Saver:
 
     def is_due_or_has_failed(self) -> bool:
         """Whether a save has failed, or it is time for one. The vote tells the other ranks."""
-        if isinstance(
-            self._result, BaseException
-        ):  # Only this rank knows, and the other writers wait for it.
+        # Only this rank knows that its writer has died, and the other writers wait for it.
+        if isinstance(self._result, BaseException):
             return True
         if self._peers.rank or (self._thread is not None and self._thread.is_alive()):
             return False

@@ -108,10 +108,8 @@ class Writer:
                 )
                 result = replace(result, size=size or 0)
         if is_first and result.status not in (WriteStatus.SAVED, WriteStatus.OUTAGE):
-            with (
-                suppress(OSError),
-                self._deadline(),
-            ):  # The next save, or the next start, removes what is left.
+            # The next save, or the next start, removes what is left.
+            with suppress(OSError), self._deadline():
                 self._catalog.delete(request.name)
         return from_json(WriteResult, peers.broadcast("committed", to_json(result)))
 

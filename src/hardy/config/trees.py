@@ -29,9 +29,8 @@ def _fill(container: Any, values: Any) -> None:
     for key, value in enumerate(values) if is_list else values.items():
         if _is_plain(value) and is_list:
             content.append(_leaf(container, key, value))
-        elif (
-            _is_plain(value) and type(key) is str and not key.lstrip("-").isdecimal()
-        ):  # "1" may clash with 1.
+        # A key such as "1" may clash with 1, which OmegaConf checks.
+        elif _is_plain(value) and type(key) is str and not key.lstrip("-").isdecimal():
             content[key] = _leaf(container, key, value)
         else:
             is_nested = type(value) in (dict, list)

@@ -42,8 +42,13 @@ class Divisible(Protocol):
     def indices(self) -> Mapping[int, Any]:
         """Of those that are not dropped, by position."""
 
-    def load(self, positions: Sequence[int]) -> MicroBatch | None:
-        """These samples, repeats included, or None if they fail to load. Nothing is retried or recorded."""
+    @property
+    def can_quarantine(self) -> bool:
+        """Whether an index is the same sample in every epoch, and not too many are quarantined yet."""
+
+    def has_failed_before(self, position: int) -> bool: ...
+    def load(self, positions: Sequence[int], variant: int = 0) -> MicroBatch | None:
+        """These samples, repeats included, or None if they fail to load. Each `variant` has other seeds."""
 
     def load_others(self, apart_from: Container[str]) -> MicroBatch | None:
         """As many samples from elsewhere in the dataset, without these labels, if there is a way to get them."""

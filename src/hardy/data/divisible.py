@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
+from hardy import seeds
 from hardy.batches import map_batch
 from hardy.data.batch import MicroBatch, count_samples, label_of
 from hardy.data.drops import Drops
@@ -28,8 +29,15 @@ class DivisibleTask:
         self._slot, self._lane, self._pass_number, self._is_unbatched = slot, lane, pass_number, is_unbatched
         self.indices: Mapping[int, Any] = dict(zip(self._task.positions, self._task.indices, strict=True))
 
-    def load(self, positions: Sequence[int]) -> MicroBatch | None:
-        return self._read(positions, [self.indices[position] for position in positions])
+    @property
+    def can_quarantine(self) -> bool:
+        return not self._samples.reader.has_epochs and not self._samples.is_quarantine_full
+
+    def has_failed_before(self, position: int) -> bool:
+        return self._samples.drops.has_failed_before(label_of(self.indices[position]))
+
+    def load(self, positions: Sequence[int], variant: int = 0) -> MicroBatch | None:
+        return self._read(positions, [self.indices[position] for position in positions], variant)
 
     def load_others(self, apart_from: Container[str]) -> MicroBatch | None:
         own = self._task.positions
@@ -37,14 +45,15 @@ class DivisibleTask:
             return None
         return self._read(own, [others[row] for row in fill(range(len(own)), range(len(others)))])
 
-    def _read(self, positions: Sequence[int], indices: Sequence[Any]) -> MicroBatch | None:
-        task = self._task._replace(positions=positions, indices=indices)
+    def _read(self, positions: Sequence[int], indices: Sequence[Any], variant: int = 0) -> MicroBatch | None:
+        key = seeds.derive(self._task.key, variant) if variant else self._task.key
+        task = self._task._replace(key=key, positions=positions, indices=indices)
         if (reply := self._samples.workers.run(task, self._lane)).errors:
             self._samples.wait_for_storage(task, self._lane, set(map(label_of, indices)))
             if (reply := self._samples.workers.run(task, self._lane)).errors:
                 return None
         size = count_samples(reply.data) if self._is_unbatched else len(positions)
-        return MicroBatch(reply.data, size, self._slot, indices)
+        return MicroBatch(reply.data, size, self._slot + variant, indices)
 
     def drop(self, position: int, failure: Failure, quarantine: bool) -> None:
         index, drops = self.indices[position], self._samples.drops
@@ -54,11 +63,17 @@ class DivisibleTask:
 class DivisibleRows:
     """Of a stream, which cannot be asked for a sample again. So rows are taken out of the collated batch."""
 
+    can_quarantine = False
+    """In the next epoch, another sample may have this number."""
+
     def __init__(self, whole: MicroBatch, positions: Sequence[int], drops: Drops, pass_number: int) -> None:
         self._whole, self._drops, self._pass_number = whole, drops, pass_number
         self.indices: Mapping[int, Any] = dict(zip(positions, whole.indices, strict=True))
 
-    def load(self, positions: Sequence[int]) -> MicroBatch:
+    def has_failed_before(self, position: int) -> bool:
+        return False
+
+    def load(self, positions: Sequence[int], variant: int = 0) -> MicroBatch:
         row_of = {position: row for row, position in enumerate(self.indices)}
         return select_rows(self._whole, [row_of[position] for position in positions])
 
@@ -66,7 +81,6 @@ class DivisibleRows:
         return None
 
     def drop(self, position: int, failure: Failure, quarantine: bool) -> None:
-        """Nothing is quarantined: in the next epoch, another sample may have this number."""
         number = self.indices[position]
         self._drops.record(position, number, self._pass_number, failure, in_step=True, is_stream=True)
 

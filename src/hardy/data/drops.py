@@ -28,6 +28,10 @@ class Drops:
     def of_pass(self, pass_number: int) -> Mapping[int, DroppedSample]:
         return self._skip_log.dropped(self._name, pass_number)
 
+    @property
+    def quarantine_size(self) -> int:
+        return len(self._quarantined)
+
     def has_failed_before(self, label: str) -> bool:
         return f"{self._name}:{label}" in self._progress.bad_samples or label in self._quarantined
 

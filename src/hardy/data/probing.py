@@ -36,7 +36,7 @@ def find_extent(
             break
     if loaded:
         return Extent.MANY if alike > allowed else Extent.FEW
-    if not recent or not _count_loaded(recent, load(recent)):
+    if all(load([index]) for index in recent):
         return Extent.ALL
     return Extent.UNCACHED if alike else Extent.FEW
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate, get_worker_info
@@ -85,14 +85,19 @@ class SampleError:
     def is_about_storage(self) -> bool:
         return self.origin is Origin.IO or getattr(self.exception, "errno", None) is not None
 
-    @property
+    @cached_property
     def origin(self) -> Origin:
         if self.exception is not None:
             return likely_origin(self.exception)
         return Origin.IO if self.kind is ErrorKind.HANG else Origin.UNKNOWN
 
+    @property
+    def signature(self) -> str:
+        """An HTTP library raises a 404 and a 503 with one class from one line."""
+        return f"{self.origin} {self.failure.signature}"
+
     def is_like(self, other: "SampleError") -> bool:
-        return self.failure.signature == other.failure.signature or self.origin is other.origin is Origin.IO
+        return self.signature == other.signature or self.origin is other.origin is Origin.IO
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SampleError, (
@@ -196,7 +201,12 @@ class SampleReader:
 
     def _read_around_doubtful(self, task: Task, mark: Mark) -> Reply:
         """Leave out known bad samples here, which spares the training thread a second request."""
-        left_out = self._read_only(task, task.doubtful, Mode.PROBE, mark).errors
+        if self._loads_together:
+            left_out = self._read_only(task, task.doubtful, Mode.PROBE, mark).errors
+        else:
+            first = self.read(task._replace(doubtful=()), mark)  # It holds on to the samples that load.
+            if not (left_out := first.errors) or any(error.offset not in task.doubtful for error in left_out):
+                return first
         failed = {error.offset for error in left_out}
         kept = [offset for offset in range(len(task.indices)) if offset not in failed]
         reply = self._read_only(task, kept, Mode.LOAD, mark) if kept else Reply()

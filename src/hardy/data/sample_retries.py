@@ -21,6 +21,7 @@ from hardy.data.workers import PendingBatch, Workers
 from hardy.distributed.context import RunContext
 from hardy.errors import Failed
 from hardy.faults import patience
+from hardy.faults.budget import ALWAYS_ALLOWED
 from hardy.faults.classification import Action, Classifier, Origin, choose_action
 from hardy.faults.failures import ErrorKind, Failure
 from hardy.faults.patience import Extent
@@ -28,6 +29,7 @@ from hardy.faults.skip_log import SkipLog
 from hardy.rundir.events import Event, EventKind
 
 _MOST_IDLE_DEATHS = 5
+_RECENT = 6
 
 
 def epoch_key(seed: int, loader_name: str, epoch: int, shard: int) -> int:
@@ -67,7 +69,7 @@ class SampleLoader:
         self._name, self._context, self._limits = name, context, context.settings.faults
         self._classify, self._replaces_dropped = classify, replaces_dropped
         self._size = length(loader.dataset)
-        self._good: deque[Any] = deque(maxlen=6)
+        self._good: deque[Any] = deque(maxlen=_RECENT)
         """Indices that have loaded lately."""
         self._lasting: defaultdict[str, set[Extent]] = defaultdict(set)
         """The signatures of errors that waiting has not cured. Further samples are not kept waiting for them."""
@@ -77,6 +79,12 @@ class SampleLoader:
         """Set the dataset's epoch here, before a sampler asks for its length and before any worker copies it."""
         self.reader.set_epoch(epoch)
         self._size = length(self._dataset)
+
+    @property
+    def is_quarantine_full(self) -> bool:
+        """Repeated drops do not count against the budget, so this keeps the dataset from shrinking without end."""
+        allowed = max(ALWAYS_ALLOWED, self._limits.max_skipped_fraction * (self._size or 0))
+        return self.drops.quarantine_size >= allowed
 
     def submit(self, task: Task, lane: int, pass_number: int) -> PendingBatch:
         self.reader.set_epoch(task.epoch)  # A validation may have moved a dataset that it shares.
@@ -151,11 +159,11 @@ class SampleLoader:
             failures[task.positions[error.offset]] += 1
         for error in to_drop:
             self._drop(task, error, trouble.pass_number)
-            if (signature := error.failure.signature) in extents:
+            if (signature := error.signature) in extents:
                 self._lasting[signature].add(extents[signature])
         for error in to_retry:
             self._record_retry(error.failure, [task.indices[error.offset]])
-        if new := [error for error in to_retry if error.failure.signature not in self._lasting]:
+        if new := [error for error in to_retry if error.signature not in self._lasting]:
             pause_before_retry(self._context.activity, max(failures.values()), new[-1].time)
         if to_retry and trouble.outage.pauses:
             self.workers.restart(trouble.lane)
@@ -224,7 +232,7 @@ class SampleLoader:
     ) -> dict[str, Extent] | None:
         """Pause and return None if any of these errors may yet pass. Otherwise return the extent of each kind."""
         failed, extents = {label_of(task.indices[error.offset]) for error in errors}, {}
-        for signature, error in {error.failure.signature: error for error in errors}.items():
+        for signature, error in {error.signature: error for error in errors}.items():
             extents[signature] = extent = self._find_extent(task, error, failed, trouble)
             if self._pause_if_worthwhile(error, extent, trouble):
                 return None
@@ -235,7 +243,7 @@ class SampleLoader:
         # An unmounted disk looks like missing files, and so does a wrong path.
         has_worked = self._good or (self._context.progress.step and isinstance(error.exception, OSError))
         has_never_worked = extent is Extent.ALL and not has_worked and not error.may_be_outage
-        has_had_its_time = extent in self._lasting.get(failure.signature, ()) or (
+        has_had_its_time = extent in self._lasting.get(error.signature, ()) or (
             error.kind is ErrorKind.HANG and extent is Extent.FEW
         )
         seconds = patience.seconds_for_sample(origin, extent, self._limits.outage_timeout)
@@ -260,12 +268,12 @@ class SampleLoader:
         if not recent and not others and len(task.indices) == 1:
             return Extent.FEW
         # A missing file may be one of many next time. A file that cannot be decoded is just that.
-        is_routine = error.failure.signature in self._lasting and not error.is_about_storage
+        is_routine = error.signature in self._lasting and not error.is_about_storage
         return probing.find_extent(
             error,
             partial(self._probe, task, trouble.lane),
             others,
-            recent[: probing.AT_ONCE],
+            recent[:_RECENT],
             at_least=probing.AT_ONCE if is_routine and not trouble.outage.pauses else probing.THOROUGH,
             allowed_fraction=self._limits.max_skipped_fraction,
         )

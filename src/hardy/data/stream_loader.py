@@ -141,7 +141,7 @@ class StreamLoader:
 
     def _pause_for_outage(self, outage: Outage, error: SampleError, lane: int) -> bool:
         """Returns False if the error is the stream's own. No other sample can be tried, so its class has to tell."""
-        has_worked = self._has_worked or self._context.progress.step > 0
+        has_worked = self._has_worked or (self._name == "train" and self._context.progress.step > 0)
         is_storage = (
             error.may_be_outage or error.origin is Origin.IO or (has_worked and error.is_about_storage)
         )

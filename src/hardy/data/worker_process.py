@@ -9,7 +9,6 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
@@ -99,9 +98,11 @@ def _set_worker_info(config: WorkerConfig, task: Any) -> None:
 
 
 def _deliver(outbox: "queue.SimpleQueue[bytes]", pipe: Connection) -> None:
-    with suppress(OSError):
+    try:
         while True:
             pipe.send_bytes(outbox.get())
+    finally:
+        os._exit(1)  # Without this thread the worker is useless, and its death gets it replaced.
 
 
 def _follow_parent(is_forked: bool) -> None:

@@ -24,10 +24,11 @@ from hardy.data.worker_process import MOVES, OFFSET, STARTING, TASKS, WorkerConf
 from hardy.distributed.context import RunContext
 from hardy.distributed.signals import DUMP_SIGNAL
 from hardy.durations import format_duration
-from hardy.errors import UsageError
+from hardy.errors import Crashed, UsageError
 from hardy.faults.classification import is_out_of_handles
 from hardy.faults.failures import ErrorKind, Failure
 from hardy.progress import Phase
+from hardy.reporting import console
 from hardy.retry import attempts
 from hardy.transfers import raise_if_broken, use_device
 
@@ -233,6 +234,11 @@ class Workers:
             if still > (
                 limits.stall_timeout if worker.counters[OFFSET] == STARTING else limits.sample_timeout
             ):
+                if console.is_blocked():  # Then it may hang in a print, which is no fault of the sample.
+                    raise Crashed(
+                        "A loader worker hangs, and the job's output is blocked, so print() never returns. "
+                        "Check whatever reads or stores it."
+                    )
                 worker.dump_stacks()
                 self._handle_lost_worker(number, hung_for=still)
                 return

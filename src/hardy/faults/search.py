@@ -1,7 +1,8 @@
 """Finding the samples at fault in a batch that fails, by trying parts of it."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain, combinations, islice
 from typing import NamedTuple
 
 from hardy.faults.failures import Failure
@@ -49,6 +50,14 @@ def _halves(samples: Sequence[int], suspects: Collection[int]) -> tuple[Sequence
     if 0 < len(others) < len(samples):
         return others, [sample for sample in samples if sample in suspects]
     return samples[: len(samples) // 2], samples[len(samples) // 2 :]
+
+
+def groups_to_leave_out(samples: Sequence[int], suspects: Sequence[int]) -> Iterator[list[int]]:
+    """What to try a batch without: the suspects, then each sample or small group, then pairs. Never all samples."""
+    size = -(-len(samples) // MOST_PROBES)
+    singles = (list(samples[start : start + size]) for start in range(0, len(samples), size))
+    tries = islice(chain(singles, map(list, combinations(samples, 2))), MOST_PROBES)
+    return (group for group in chain([list(suspects)], tries) if 0 < len(group) < len(samples))
 
 
 def fill(samples: Sequence[int], kept: Collection[int]) -> list[int]:

@@ -31,12 +31,12 @@ class SkippedStep:
     """Which of the batch's updates. None for all."""
 
 
-def is_lifted(drop: DroppedSample, step: int, failed_at: int) -> bool:
-    """Whether a quarantine from `step` has ended, because the run failed later and a person has restarted it.
+def is_lifted(drop: DroppedSample, step: int, restarted_at: int) -> bool:
+    """Whether a quarantine from `step` has ended, because a person has restarted the run since.
 
-    The step that failed on the sample may have had a bug, which is fixed now. If not, the sample is found again.
+    The sample or the step may be fixed now. If not, the sample is found again, unless that would take restarts.
     """
-    return drop.part is not None and not drop.failure.kind.is_fatal and step < failed_at
+    return drop.part is not None and not drop.failure.kind.is_fatal and step < restarted_at
 
 
 class SkipLog:

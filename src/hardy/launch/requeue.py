@@ -22,7 +22,8 @@ from hardy.launch.exits import exit_on_error
 from hardy.launch.schedulers.job_files import job_file, read_run_dir, take_faulty_nodes
 from hardy.records import from_json
 from hardy.reporting.console import say
-from hardy.rundir.events import EndEvent, Event, EventKind, StartEvent, read_events
+from hardy.rundir.event_index import EventIndex
+from hardy.rundir.events import EndEvent, Event, EventKind, StartEvent
 from hardy.rundir.json_files import dump_record
 from hardy.rundir.status import Status, read_status
 from hardy.rundir.storage import open_folder
@@ -130,7 +131,7 @@ def read_allocation(location: str, history: RequeueHistory, job: Job) -> Allocat
     # The status may be another job's, or may date from before this allocation.
     if status is None or status.owner.job != job.id or status.time == history.time:
         return Allocation()
-    events = read_events(open_folder(location))
+    events = EventIndex(open_folder(location)).key_events()
     fresh = any(
         isinstance(event, StartEvent) and event.fresh and event.time > history.time for event in events
     )

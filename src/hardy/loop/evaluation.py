@@ -6,26 +6,27 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count, islice
+from itertools import islice
 from time import perf_counter
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from hardy import seeds
-from hardy.data.batch import Batch, BatchSource, Divisible, MicroBatch, plain_index
+from hardy.data.batch import Batch, BatchSource, MicroBatch, plain_index
 from hardy.distributed.context import RunContext
 from hardy.errors import HardyError, StopTraining
 from hardy.faults.classification import Action, Classifier
 from hardy.faults.deaths import Remedy
-from hardy.faults.failures import ErrorKind, Failure
+from hardy.faults.failures import ErrorKind
 from hardy.faults.restarts import BatchId
-from hardy.faults.search import separate
+from hardy.faults.search import groups_to_leave_out
 from hardy.faults.skip_log import SkipLog
 from hardy.loop.fatal_batches import FatalBatches
 from hardy.parallel.strategy import Strategy
 from hardy.progress import Phase
 from hardy.rundir.events import Event, EventKind
+from hardy.state.accumulators import Accumulators
 from hardy.state.entry import Undo
 from hardy.state.registry import StateRegistry
 from hardy.step.budget import SkipBudget
@@ -58,7 +59,6 @@ class Evaluation:
     """Samples left out."""
     new_bad_samples: set[str] = field(default_factory=set)
     had_errors: bool = False
-    was_divided: bool = False
 
 
 class Evaluator:
@@ -81,12 +81,15 @@ class Evaluator:
         self._view, self._classify, self._skip_log = view, classify, skip_log
         self._strategy, self._data_rank, self._has_collectives = strategy, strategy.data_rank, False
         self._fatal, self._waiting = fatal, Waiting(context, "The validation step", fatal.in_flight)
+        self._unexplained: set[tuple[str, int]] = set()
+        """The loader and turn of batches that were skipped. They are not searched again."""
+        self._has_begun = False
         self._vote, self._usual_seconds = Vote(context), 0.0
         self._unrecorded = UnrecordedValues(context.recorder)
 
     def run(self, may_stop: Callable[[], bool] = lambda: True) -> Evaluation:
         """Validate. A request to stop raises StopTraining if `may_stop`, and the resumed run validates again."""
-        result = Evaluation()
+        result, self._has_begun = Evaluation(), False
         try:
             with self._state.eval_mode(), torch.no_grad():
                 for name, source in self.sources.items():
@@ -147,107 +150,112 @@ class Evaluator:
             return self._vote(
                 StepReport(StepError(self._fatal.failure(which), self._context.peers.rank, indices))
             )
-        self._fatal.begin(which, batch, partial(self._try, name, turn, defaultdict(list)))
+        self._fatal.begin(which, batch, partial(self._probe, name, turn))
         report = self._run_with_retries(name, batch, turn, is_wanted, terms, result)
         self._fatal.in_flight.set(None)
         return report
+
+    def _probe(self, name: str, turn: int, load: Callable[[], MicroBatch | None]) -> None:
+        if (micro := load()) is not None:
+            self._try(name, turn, defaultdict(list), micro)
+            self._context.activity.unvoted_error = None
 
     def _run_with_retries(
         self, name: str, batch: Batch, turn: int, is_wanted: bool, terms: Terms, result: Evaluation
     ) -> StepReport:
         """Only the ranks that failed retry, so that nothing is counted twice."""
-        own = report = StepReport()
-        can_divide, divides = batch.divide is not None, False
+        own = self._attempt(name, batch, turn, terms) if is_wanted else StepReport()
+        may_be_a_sample = batch.divide is not None and (name, turn) not in self._unexplained
         self._waiting.reset()
-        for tries in count(1):
-            if divides and own.error:
-                own = self._attempt_in_pieces(name, batch, turn, terms, own)
-            elif is_wanted and (tries == 1 or own.error):
-                own = self._attempt(name, batch, turn, terms)
-            last_error, report = report.error, self._vote(own)
-            if (error := report.error) is None:
-                if divides and last_error:
-                    result.was_divided = True
-                    self._waiting.note_lasting(last_error, was_a_sample=True)
-                return report
-            result.had_errors, divides = True, False
+        report, tries = self._vote(own), 1
+        while (error := report.error) is not None:
+            result.had_errors, searches = True, False
             if stop_with := error.stop_with or report.stop:
                 raise StopTraining(stop_with)
-            if error.action is Action.SKIP:
-                break
-            if tries <= self._context.settings.faults.retries:
+            if error.action is not Action.SKIP and tries <= self._context.settings.faults.retries:
                 self._record(EventKind.STEP_RETRIED, "Retrying", error, name)
-            elif not self._waiting.pause(report, can_divide):
-                if not can_divide:
+            elif error.action is Action.SKIP or not self._waiting.pause(report, may_be_a_sample):
+                if error.action is Action.SKIP or not may_be_a_sample:
+                    self._waiting.note_lasting(error, was_a_sample=False)
+                    self._unexplained.add((name, turn))
                     break
-                can_divide, divides = (
-                    False,
-                    not any(self._context.peers.gather("alone", self._has_collectives)),
-                )
-        assert error is not None
-        self._waiting.note_lasting(error, was_a_sample=False)
+                may_be_a_sample, searches = False, self._can_search(name, turn)
+            if own.error and searches:
+                own = self._attempt_without_culprit(name, batch, turn, terms, own)
+            elif own.error:
+                own = self._attempt(name, batch, turn, terms)
+            report, tries = self._vote(own), tries + 1
+            if searches and report.error is None:
+                self._waiting.note_lasting(error, was_a_sample=True)
         return report
+
+    def _can_search(self, name: str, turn: int) -> bool:
+        """Not if the step talks to other ranks, nor after a skipped batch, since a bug must stop the run soon."""
+        has_collectives = any(self._context.peers.gather("alone", self._has_collectives))
+        return not has_collectives and (name, turn - 1) not in self._unexplained
 
     def _attempt(self, name: str, batch: Batch, turn: int, terms: Terms) -> StepReport:
         report = StepReport()
         try:
             micro_batches, report.drops = batch.load(1)
         except HardyError as error:
-            report.error = catch_step_error(
-                error, (), self._usual_seconds or 1, self._context, self._classify
-            )
+            report.error = self._catch(error, (), self._usual_seconds or 1)
             return report
         for micro in micro_batches:
             report.error = report.error or self._try(name, turn, terms, micro)
             report.weight += 0 if report.error else micro.size
         return report
 
-    def _attempt_in_pieces(
+    def _attempt_without_culprit(
         self, name: str, batch: Batch, turn: int, terms: Terms, failed: StepReport
     ) -> StepReport:
-        """Evaluate ever smaller pieces, and drop the samples that remain. Each of the others is counted once."""
+        """Leave out one sample after the other. The first try that works is the batch's evaluation.
+
+        A search by halves would be faster. But its parts would be counted, and a metric such as AUC needs the batch.
+        """
         assert batch.divide is not None and failed.error is not None
-        report, failure = StepReport(), failed.error.failure
-
-        def probe(micro_batch: Divisible, _: Sequence[int], group: Sequence[int]) -> Failure | None:
-            if (piece := micro_batch.load(group)) is None:
-                return Failure(ErrorKind.EXCEPTION, "Could not be loaded apart from its batch")
-            error = self._try(name, turn, terms, piece)
-            self._context.activity.unvoted_error = None
-            report.weight += 0 if error else piece.size
-            return error.failure if error else None
-
+        failure = failed.error.failure
         try:
-            for micro_batch in batch.divide():
-                good, bad = separate(list(micro_batch.indices), failure, partial(probe, micro_batch))
-                if not good:
-                    return failed
-                for samples, found in bad:
-                    # Another error may come only from the size of the piece.
-                    is_certain = len(samples) == 1 and found.signature == failure.signature
-                    for position in samples:
-                        micro_batch.drop(position, found, is_certain and found.kind is ErrorKind.EXCEPTION)
-            report.drops = batch.load(1).drops
+            [micro_batch] = batch.divide()  # A rank gets one at a time.
+            positions = list(micro_batch.indices)
+            known = list(filter(micro_batch.has_failed_before, positions))
+            for left_out in groups_to_leave_out(positions, known):
+                if stop := self._context.stops.pending():
+                    raise stop
+                rest = micro_batch.load([position for position in positions if position not in left_out])
+                if rest is not None and self._try(name, turn, terms, rest) is None:
+                    for position in left_out:
+                        # The error may just have passed, and that cannot be checked without counting twice.
+                        is_lasting = micro_batch.can_quarantine and position in known and len(left_out) <= 2
+                        micro_batch.drop(
+                            position, failure, is_lasting and failure.kind is ErrorKind.EXCEPTION
+                        )
+                    return StepReport(weight=rest.size, drops=batch.load(1).drops)
         except HardyError as error:
-            report.error = catch_step_error(
-                error, (), self._usual_seconds or 1, self._context, self._classify
-            )
-        return report
+            return StepReport(self._catch(error, (), self._usual_seconds or 1))
+        return failed
 
     def _try(self, name: str, turn: int, terms: Terms, micro: MicroBatch) -> StepError | None:
         metrics, collectives = self._state.metrics.backup(Undo.STEP), self._strategy.count_collectives()
-        began = perf_counter()
+        # The first step may also call hooks that start the validation, whose work has to stay.
+        accumulators = Accumulators(self._state.attributes) if self._has_begun else None
+        began, self._has_begun = perf_counter(), True
         try:
             self._evaluate(name, micro, turn, terms)
             self._usual_seconds = max(perf_counter() - began, 0.9 * self._usual_seconds)
             return None
         except Exception as exception:
+            error = self._catch(exception, micro.indices, self._usual_seconds or 1 + perf_counter() - began)
             self._view.log.take()
             self._state.metrics.revert(metrics)  # The batch is tried again, and must count once.
-            seconds = self._usual_seconds or 1 + perf_counter() - began
-            return catch_step_error(exception, micro.indices, seconds, self._context, self._classify)
+            if accumulators is not None:
+                accumulators.restore()
+            return error
         finally:
             self._has_collectives |= self._strategy.count_collectives() != collectives
+
+    def _catch(self, exception: Exception, indices: Sequence[Any], usual_seconds: float) -> StepError:
+        return catch_step_error(exception, indices, usual_seconds, self._context, self._classify)
 
     def _evaluate(self, name: str, micro: MicroBatch, turn: int, terms: Terms) -> None:
         context = self._context

@@ -18,8 +18,8 @@ from hardy.rundir.events import notice
 from hardy.rundir.in_flight import InFlightStep
 
 T = TypeVar("T")
-Probe = Callable[[MicroBatch], object]
-"""Runs the user's step, which may kill the process. Its errors and results do not matter."""
+Probe = Callable[[Callable[[], MicroBatch | None]], object]
+"""Loads a micro-batch and runs the step on it, which may kill the process. Its errors and results do not matter."""
 
 
 class FatalBatches:
@@ -106,8 +106,7 @@ class FatalBatches:
         def try_others() -> None:
             if first is not None:
                 own = list(first.indices)
-                if others := first.load_others(labels) or first.load(fill(own, own[-1:])):
-                    probe(others)
+                probe(lambda: first.load_others(labels) or first.load(fill(own, own[-1:])))
 
         self._on_all_ranks(try_others)
         return all(self._peers.gather("alone", self._strategy.count_collectives() == collectives))
@@ -136,5 +135,5 @@ class FatalBatches:
         for micro_batch in micro_batches:
             positions = list(micro_batch.indices)
             kept = [position for position in positions if suspects.hold(self._peers.rank, position)]
-            if kept and (loaded := micro_batch.load(fill(positions, kept))):
-                probe(loaded)
+            if kept:
+                probe(partial(micro_batch.load, fill(positions, kept)))

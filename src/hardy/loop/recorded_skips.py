@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from hardy.checkpoint.storage_errors import explain_storage_error, retry_io
-from hardy.errors import RunState
 from hardy.faults.skip_log import DroppedSample, SkipLog, SkippedStep, is_lifted
 from hardy.loop.owned_run import OwnedRun
 from hardy.records import from_json, to_json
@@ -19,13 +18,13 @@ class RecordedSkips:
         self.log = SkipLog()
         self._context, self._folder, self._data_rank = run.context, run.folder, data_rank
         self._known_from = run.plan.skips_from
-        failures = (attempt for attempt in reversed(run.plan.attempts) if attempt.state is RunState.FAILED)
-        self._failed_at = next((attempt.ended_at_step or 0 for attempt in failures), 0)
+        final = (attempt for attempt in reversed(run.plan.attempts) if attempt.is_final)
+        self._restarted_at = next((attempt.ended_at_step or 0 for attempt in final), 0)
         self._add(run.plan.dropped_samples, run.plan.skipped_steps)
         for group in run.plan.quarantined:
             if group.common.shard in (None, data_rank):
                 for label, step in zip(group.labels, group.steps, strict=True):
-                    if not is_lifted(group.common, step, self._failed_at):
+                    if not is_lifted(group.common, step, self._restarted_at):
                         self.log.quarantine(group.common.loader, label, step)
 
     def after_load(self) -> None:
@@ -45,7 +44,7 @@ class RecordedSkips:
     def _add(self, drops: Iterable[DroppedSample], steps: Iterable[SkippedStep]) -> None:
         for drop in drops:
             if drop.shard in (None, self._data_rank):
-                has_ended = is_lifted(drop, drop.step, self._failed_at)
+                has_ended = is_lifted(drop, drop.step, self._restarted_at)
                 self.log.drop_sample(replace(drop, is_quarantined=False) if has_ended else drop)
         for skipped in steps:
             self.log.skip_step(skipped.step, skipped.part)

@@ -90,11 +90,8 @@ def _refuse_restart_after_final_end(run: Folder, launcher: LauncherClient) -> No
 
 def _plan(run: Folder, config: Config, last_attempt: int, index: EventIndex) -> ResumePlan:
     catalog, settings, status = Catalog(run), config.settings, read_status(run)
-    hint, claim, events = (
-        status.checkpoint if status else None,
-        ownership.newest_claim(run),
-        index.key_events(),
-    )
+    hint = status.checkpoint if status else None
+    claim, events = ownership.newest_claim(run), index.key_events()
     if claim.inherited is None:
         claim = replace(claim, inherited=_inherited_ids(catalog.list(hint, claim), claim, events))
     listing = catalog.list(hint, claim)

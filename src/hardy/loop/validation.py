@@ -116,8 +116,6 @@ class Validation:
         progress.validation_lost = result.lost
         if result.lost:
             progress.mark_inexact("a validation left samples out")
-        elif result.was_divided:
-            progress.mark_inexact("a validation batch worked only in pieces")
         self._context.recorder.log_metrics(progress.step, metrics)
 
     def _act_on_metrics(self) -> bool:

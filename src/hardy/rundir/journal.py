@@ -32,9 +32,8 @@ class Journal:
     def flush(self, *, sync: bool = False) -> None:
         """Write the pending rows. After an OSError they are still pending."""
         self._write_pending()
-        if (
-            sync and self._folder.is_local
-        ):  # Outside the lock: an fsync that hangs must block no other thread.
+        # Outside the lock: an fsync that hangs must block no other thread.
+        if sync and self._folder.is_local:
             with open(f"{self._folder.path}/{self._name}", "ab", buffering=0) as file:
                 os.fsync(file.fileno())
 

@@ -58,7 +58,10 @@ class Encoder:
             return {key: self._encode(item, f"{path}.{key}") for key, item in value.items()}
         if kind in (list, tuple, torch.Size, set, frozenset, deque):
             ordered = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
-            items = [self._encode(item, f"{path}.{place}") for place, item in enumerate(ordered)]
+            items = [  # A run may know of a million bad samples, by name.
+                item if type(item) is str else self._encode(item, f"{path}.{place}")
+                for place, item in enumerate(ordered)
+            ]
             if kind is deque:
                 return {"$": "deque", "is": items, "most": value.maxlen}
             return items if kind is list else {"$": _TAGS[kind], "is": items}
@@ -160,7 +163,7 @@ def decode(tree: Any, tensors: Callable[[str], torch.Tensor]) -> Any:
 
 def _decode(node: Any, tensors: Callable[[str], torch.Tensor]) -> Any:
     if isinstance(node, list):
-        return [_decode(item, tensors) for item in node]
+        return [item if type(item) is str else _decode(item, tensors) for item in node]
     if not isinstance(node, dict):
         return node
     if "$" not in node:

@@ -13,7 +13,7 @@ from hardy import compat
 from hardy.state.attributes import PLAIN_DICTS, Attributes
 from hardy.state.metrics import find_metrics
 
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _FRAMEWORKS = (
     "torch.",
     "torchmetrics.",
@@ -71,7 +71,7 @@ def find_unsaved(attributes: Attributes, modules: Iterable[tuple[str, nn.Module]
     metrics = find_metrics(modules)
     for path, module in (pair for pair in modules if pair[0] not in metrics):
         for name, value in vars(module).items():
-            if name not in _MODULE_INTERNALS and id(value) not in saved:
+            if name not in MODULE_INTERNALS and id(value) not in saved:
                 yield UnsavedValue(path, name, value)
         for name in compat.non_persistent_buffers_of(module):
             yield UnsavedValue(path, name, compat.buffers_of(module).get(name))

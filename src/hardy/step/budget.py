@@ -119,5 +119,6 @@ class SkipBudget:
         if failure.kind is ErrorKind.OUT_OF_MEMORY and self._could_split:
             advice += " Or set trainer.faults.split_on_oom."
         return Failed(
-            f"Every {self._loader} step fails, so this is a bug and not a bad batch.{advice}\n{failure.full_text}"
+            f"One {self._loader} step after another fails, so this is a bug and not a bad batch.{advice}\n"
+            f"{failure.full_text}"
         )

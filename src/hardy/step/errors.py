@@ -45,6 +45,10 @@ class StepError:
         return self.failure.kind
 
     @property
+    def signature(self) -> str:
+        return f"{self.origin} {self.failure.signature}"
+
+    @property
     def _severity(self) -> tuple[int, int]:
         return _ACTIONS_BY_SEVERITY.index(self.action), _KINDS_BY_SEVERITY.index(self.kind)
 

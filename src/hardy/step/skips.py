@@ -73,10 +73,15 @@ class StepSkips:
 
     def count_success(self, drops: list[Drop]) -> None:
         """Note in the progress that a step has worked. The caller holds the state lock."""
-        progress = self._progress
-        budget = self._budgets[progress.part]
+        budget = self._budgets[self._progress.part]
         budget.count_success()
-        progress.sample_debt, progress.step_debt = budget.sample_debt, budget.step_debt
+        self._progress.step_debt = budget.step_debt
+        self.count_drops(drops)
+
+    def count_drops(self, drops: list[Drop]) -> None:
+        """Note in the progress what `check_drops` has allowed. The caller holds the state lock."""
+        progress = self._progress
+        progress.sample_debt = self._budgets[progress.part].sample_debt
         if drops:
             progress.skipped_samples += len(drops)
             progress.bad_samples |= self._new_bad_samples
@@ -144,6 +149,11 @@ class StepSkips:
                 error = type(error)(
                     f"{error}\nThe steps that failed just before step {start.step} stay skipped: a validation or an "
                     "epoch's end came after them. For an exact run, start a new one from an earlier checkpoint."
+                )
+            elif self._progress.skipped_samples or self._progress.skipped_steps:
+                error = type(error)(
+                    f"{error}\nWhat was dropped or skipped before step {start.step} stays so. If this bug was the "
+                    "cause, start a new run from an earlier checkpoint for an exact result."
                 )
         raise StopTraining(error)
 

@@ -150,10 +150,10 @@ class Stepper:
             tries.failed = 0
         return True
 
-    def probe(self, micro: MicroBatch) -> None:
+    def probe(self, load: Callable[[], MicroBatch | None]) -> None:
         """Run the step on this rank alone, and undo it. Call `prepare_probes` on all ranks first."""
         for transaction in self._transactions[self._progress.part :]:
-            transaction.probe(micro._replace(data=deep_copy(micro.data)))
+            transaction.probe(load)
 
     def prepare_probes(self) -> None:
         for transaction in self._transactions:
@@ -217,7 +217,10 @@ class Stepper:
 
     def _pass_overflow(self, batch: Batch, transaction: Transaction, report: StepReport) -> StepReport:
         """Leave the update out and lower the loss scale, as GradScaler does."""
+        if too_many := self._skips.check_drops(report.drops, batch.samples):
+            raise StopTraining(too_many)
         with self._state.lock:
+            self._skips.count_drops(report.drops)
             self._progress.overflows += 1
             scale = transaction.lower_loss_scale()
             self._metrics.add({"train/loss_scale": scale, "train/overflows": self._progress.overflows})

@@ -18,6 +18,7 @@ from hardy.faults.classification import Classifier
 from hardy.faults.failures import ErrorKind, Failure
 from hardy.parallel.strategy import Reducer, Strategy
 from hardy.progress import Phase
+from hardy.state.accumulators import Accumulators
 from hardy.state.registry import StateRegistry
 from hardy.step.errors import StepError, catch_step_error
 from hardy.step.gradients import Gradients
@@ -85,7 +86,9 @@ class Transaction:
         if (error := result.report.error) and self._may_be_overflow(error):
             # At a scale of 0 nothing can overflow, and a derivative that is itself not finite still gives NaN.
             self.abandon(result)
+            accumulators = Accumulators(self._state.attributes)
             unscaled = self._try(StepResult(reads_weights=True), load, planned_samples, peek_next, 0.0)
+            accumulators.restore()
             unscaled.is_overflow = unscaled.report.error is None
             unscaled.report.error = unscaled.report.error or error
             return unscaled
@@ -129,15 +132,23 @@ class Transaction:
                 self._call_before_update(result)
         return result
 
-    def probe(self, micro: MicroBatch) -> Failure | None:
-        """Run a micro-batch on this rank alone, and undo it. Call `prepare` first."""
+    def probe(self, load: Callable[[], MicroBatch | None]) -> Failure | None:
+        """Load a micro-batch and run it on this rank alone, and undo both. Call `prepare` first."""
         result, loss_scale = StepResult(reads_weights=True), 0.0 if self._precision.scales_loss else 1.0
-        reference = self._progress.weight_scale or micro.size or 1
         self._state.begin_step()
-        self._forward_and_backward(result, lambda: Loaded([micro], []), Reducer(), loss_scale, reference)
-        if result.report.error is None:
-            self._read_back(result, lambda: None, loss_scale)
-        self._wait_for_device()
+        try:
+            micro = load()
+        except Exception:
+            self._state.undo_step()
+            raise
+        if micro is not None:
+            accumulators = Accumulators(self._state.attributes)
+            reference = self._progress.weight_scale or micro.size or 1
+            self._forward_and_backward(result, lambda: Loaded([micro], []), Reducer(), loss_scale, reference)
+            if result.report.error is None:
+                self._read_back(result, lambda: None, loss_scale)
+            accumulators.restore()
+            self._wait_for_device()
         self._activity.unvoted_error = None
         self._state.undo_step()
         self.zero_grad()

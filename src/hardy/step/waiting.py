@@ -27,7 +27,7 @@ class Waiting:
         context, error = self._context, report.error
         assert error is not None
         seconds = seconds_for_step(error.origin, may_be_a_sample, context.settings.faults.outage_timeout)
-        if not seconds or (error.failure.signature, may_be_a_sample) in self._lasting:
+        if not seconds or (error.signature, may_be_a_sample) in self._lasting:
             return False
         outage = self._outage = self._outage or Outage(context, self._what, error.rank)
         context.activity.enter(Phase.REDUCE)
@@ -41,5 +41,5 @@ class Waiting:
 
     def note_lasting(self, error: StepError, was_a_sample: bool) -> None:
         """Call it when samples are dropped for this error, or its batch is skipped."""
-        self._lasting |= {(error.failure.signature, True), (error.failure.signature, was_a_sample)}
+        self._lasting |= {(error.signature, True), (error.signature, was_a_sample)}
         self.reset()

@@ -146,9 +146,8 @@ class ForkServer:
 
     def _kill(self) -> None:
         self._process.kill()
-        with suppress(
-            subprocess.TimeoutExpired
-        ):  # It may be stuck in the kernel, importing from a dead disk.
+        # It may be stuck in the kernel, importing from a dead disk.
+        with suppress(subprocess.TimeoutExpired):
             self._process.wait(_KILL_SECONDS)
         self.lost = True
 

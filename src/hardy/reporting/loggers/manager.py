@@ -17,7 +17,8 @@ from hardy.errors import HardyError, RunState, UsageError
 from hardy.reporting.loggers.adapters import adapter_for
 from hardy.reporting.loggers.sender import LoggerSender, Values
 from hardy.reporting.recorder import Recorder
-from hardy.rundir.events import Event, EventKind, read_events
+from hardy.rundir.event_index import EventIndex
+from hardy.rundir.events import Event, EventKind
 from hardy.rundir.json_files import read_json
 from hardy.rundir.metrics import Metrics
 from hardy.rundir.storage import Folder
@@ -112,7 +113,7 @@ class Loggers:
     def _read(self, first: int, last: int) -> dict[int, Values]:
         self._recorder.flush()
         rows: defaultdict[int, Values] = defaultdict(dict)
-        for name, curve in Metrics(self._run, read_events(self._run)).curves.items():
+        for name, curve in Metrics(self._run, EventIndex(self._run).key_events()).curves.items():
             for place in range(bisect_left(curve.steps, first), bisect_right(curve.steps, last)):
                 rows[curve.steps[place]][name] = curve.values[place]
         return rows
