@@ -21,6 +21,8 @@ import psutil
 
 from hardy.checkpoint import manifest
 from hardy.checkpoint.catalog import Catalog, Name
+from hardy.checkpoint.reader import Checkpoint
+from hardy.checkpoint.tensor_files import describe, write_file
 from hardy.config.loading import prepare
 from hardy.faults.failures import ErrorKind, Failure
 from hardy.launch.client import LauncherClient
@@ -34,7 +36,8 @@ from hardy.rundir.events import DropEvent, EventKind, StartEvent, TimingEvent, r
 from hardy.rundir.history import read_attempts, skips_in_force
 from hardy.rundir.status import Owner
 from hardy.rundir.storage import Folder, open_folder
-from hardy.state.codec import Encoder, decode
+from hardy.state.codec import Encoder
+from hardy.state.simple_entries import ProgressEntry
 
 DAY, TIMING_SECONDS, SAVE_SECONDS = 86_400, 30, 600  # A step takes a second.
 MOST_SECONDS, MOST_MEGABYTES = 0.5, 50
@@ -63,6 +66,15 @@ def drop_event(index: int, kind: EventKind) -> DropEvent:
     )
 
 
+def save(run: Folder, name: Name, progress: Progress) -> None:
+    encoder, part = Encoder(), "part-00000.safetensors"
+    state = ProgressEntry(progress).encode(encoder.encode, None)
+    entries = {key: describe(tensor) for key, tensor in encoder.tensors.items()}
+    file, tensors = write_file(Catalog(run).folder(name), part, entries, encoder.tensors.__getitem__)
+    saved = manifest.Manifest(name.step, {"config": CONFIG.flat}, {part: file}, tensors, state, [])
+    Catalog(run).commit(name, manifest.dump(saved))
+
+
 def write_run(run: Folder, history: History) -> None:
     os.fsync = lambda descriptor: None  # A million of them would take an hour.
     owned, progress = ownership.claim(run, 0, Owner.of_this_process("launch")), Progress()
@@ -71,9 +83,7 @@ def write_run(run: Folder, history: History) -> None:
     for step in range(history.steps):
         progress.step = progress.updates = step
         if step == history.steps - SAVE_SECONDS:
-            state = {"progress": Encoder().encode(vars(progress), "progress")}
-            saved = manifest.Manifest(step, {"config": CONFIG.flat}, {}, {}, state, [])
-            Catalog(run).commit(Name(step, 1, 1, owned.run_id), manifest.dump(saved))
+            save(run, Name(step, 1, 1, owned.run_id), progress)
         # A job updates it more often, which gives the same index and would only make this slow.
         if step % (history.steps // 20) == 0 or step == history.steps - event_index.UPDATE_SECONDS:
             event_index.update_index(run, 1)
@@ -82,9 +92,9 @@ def write_run(run: Folder, history: History) -> None:
             for recorder in recorders:
                 timing = TimingEvent(EventKind.TIMING, "Time by phase.", seconds=seconds, steps=step)
                 recorder.record(timing, quiet=True)
-        for index in range(len(progress.bad_samples), (step + 1) * history.drops // history.steps):
+        for index in range(*(done * history.drops // history.steps for done in (step, step + 1))):
             recorders[index % history.ranks].record(drop_event(index, history.kind), quiet=True)
-            progress.bad_samples.add(f"train:{index}")
+            progress.add_bad_samples("train", [str(index)])
     for recorder in recorders:
         recorder.flush()
 
@@ -100,16 +110,9 @@ def send(plan: ResumePlan) -> int:
 def restart(run: Folder) -> int:
     """Take the run over, and load the progress, which names every bad sample."""
     plan = acquire_run(run, CONFIG, LauncherClient(0))
-    decode(manifest.read(Catalog(run).root / plan.checkpoints[0]).state["progress"], {}.__getitem__)
+    checkpoint = Checkpoint(Catalog(run).root / plan.checkpoints[0])
+    ProgressEntry(Progress()).load(checkpoint.load(checkpoint.replicated), config_changed=False)
     return send(plan)
-
-
-def read_progress(run: Folder) -> int:
-    """The checkpoint's part in `restart`, which reads the manifest once for the plan and once to load it."""
-    folder = Catalog(run).folder(Catalog(run).list().usable[-1])
-    manifest.read(folder)
-    decode(manifest.read(folder).state["progress"], {}.__getitem__)
-    return 0
 
 
 def read_everything(run: Folder) -> int:
@@ -153,7 +156,6 @@ def report(title: str, history: History) -> None:
         rows = {
             "reading every event": everything,
             "a restart": usual,
-            "  of that, the checkpoint's progress": median_of(read_progress, run, 5),
             "the first restart without an index": median_of(restart, run, 1, has_index=False),
         }
     is_met = usual[0] < MOST_SECONDS and usual[1] < MOST_MEGABYTES

@@ -43,7 +43,11 @@ class Vectors(Dataset):
     def __getitem__(self, index):
         self.loaded += 1
         if self.work:
-            sum(range(self.work))
+            end = (
+                time.thread_time() + self.work
+            )  # Not a fixed sum, whose time drifts with the machine's speed.
+            while time.thread_time() < end:
+                sum(range(500))
         return self.inputs[index % 4096], self.labels[index % 4096]
 
 
@@ -209,9 +213,7 @@ class OnlyLoads(Timed):
 
 
 def loading():
-    began = time.perf_counter()
-    sum(range(1_000_000))
-    data = Vectors(32 * 36, work=int(1_000 / (time.perf_counter() - began)))  # About 1 ms a sample.
+    data = Vectors(32 * 36, work=0.001)
     for workers in (0, 2):
         pairs = []
         for _ in range(45):

@@ -1,8 +1,10 @@
 """How far a run has come."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from hardy.records import StrEnum
+from hardy.sample_sets import SampleSet
 
 
 class Phase(StrEnum):
@@ -65,7 +67,8 @@ class Progress:
     sample_debt: float = 0.0
     step_debt: float = 0.0
     """See `faults/budget.py`."""
-    bad_samples: set[str] = field(default_factory=set)
+    bad_samples: dict[str, SampleSet] = field(default_factory=dict)
+    """By loader, the samples that have ever been dropped."""
     inexact_from: int | None = None
     inexact_reason: str | None = None
     has_data_differed: bool = False
@@ -81,6 +84,10 @@ class Progress:
     def forget_best(self) -> None:
         self.best_value = self.best_step = self.patience_value = None
         self.best_lost = self.stale_validations = 0
+
+    def add_bad_samples(self, loader: str, labels: Collection[str]) -> None:
+        if labels:
+            self.bad_samples.setdefault(loader, SampleSet()).update(labels)
 
     def mark_inexact(self, reason: str, step: int | None = None) -> None:
         """Note that from a step on, by default this one, the run may differ from an undisturbed one."""

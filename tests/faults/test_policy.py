@@ -13,6 +13,7 @@ from hardy.faults.classification import Action, Origin, likely_origin
 from hardy.faults.failures import ErrorKind, Failure
 from hardy.faults.search import separate
 from hardy.progress import Phase
+from hardy.sample_sets import SampleSet
 from hardy.step.errors import StepError
 from hardy.step.retries import Recovery, choose_recovery
 
@@ -125,6 +126,7 @@ def test_what_an_error_reads_like(raised, origin):
 
 def test_consecutive_bad_samples_count_once_while_the_datasets_budget_holds_them():
     shard = {str(index) for index in range(100, 150)}
-    assert count_faults(shard | {"7", "a.jpg"}, set(), most_in_all=100) == 3
-    assert count_faults(shard, {"99"}, most_in_all=100) == 0
-    assert count_faults(shard, {"99"}, most_in_all=50) == 50
+    (before := SampleSet()).update(["99"])
+    assert count_faults(shard | {"7", "a.jpg"}, SampleSet(), most_in_all=100) == 3
+    assert count_faults(shard, before, most_in_all=100) == 0
+    assert count_faults(shard, before, most_in_all=50) == 50

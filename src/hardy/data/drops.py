@@ -33,7 +33,14 @@ class Drops:
         return len(self._quarantined)
 
     def has_failed_before(self, label: str) -> bool:
-        return f"{self._name}:{label}" in self._progress.bad_samples or label in self._quarantined
+        return label in self._progress.bad_samples.get(self._name, ()) or label in self._quarantined
+
+    def dropped_before(self, indices: Sequence[Any]) -> list[int]:
+        """The offsets of the samples that an earlier step has dropped."""
+        if not (known := self._progress.bad_samples.get(self._name)):
+            return []
+        labels = (index if type(index) is int else label_of(index) for index in indices)
+        return [offset for offset, label in enumerate(labels) if label in known]
 
     def is_left_out(self, position: int, pass_number: int) -> bool:
         drop = self.of_pass(pass_number).get(position)

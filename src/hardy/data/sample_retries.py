@@ -91,10 +91,8 @@ class SampleLoader:
         return self._submit(self.without_dropped(task, pass_number, is_ahead=True), lane)
 
     def _submit(self, task: Task, lane: int) -> PendingBatch:
-        if self._context.progress.bad_samples and not self._replaces_dropped:
-            labels = enumerate(map(label_of, task.indices))
-            if doubtful := [offset for offset, label in labels if self.drops.has_failed_before(label)]:
-                task = task._replace(doubtful=doubtful)
+        if not self._replaces_dropped and (doubtful := self.drops.dropped_before(task.indices)):
+            task = task._replace(doubtful=doubtful)
         return self.workers.submit(task, lane)
 
     def load(self, task: Task, pending: PendingBatch, pass_number: int) -> tuple[Any, Task, list[Drop]]:

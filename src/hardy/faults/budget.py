@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence, Set
 
 from hardy.faults.failures import ErrorKind, Failure
+from hardy.sample_sets import SampleSet
 from hardy.text import abbreviate
 
 ALWAYS_ALLOWED = 10
@@ -22,7 +23,7 @@ def next_debt(debt: float, skipped: int, seen: int, fraction: float) -> float:
     return max(0.0, debt + skipped - fraction * seen)
 
 
-def count_faults(new: Set[str], known: Set[str], most_in_all: float) -> int:
+def count_faults(new: Set[str], known: SampleSet, most_in_all: float) -> int:
     """What newly dropped samples add to the debt.
 
     Consecutive indices are one damaged shard, and count once, as long as the whole dataset's budget holds them.

@@ -57,7 +57,8 @@ class Evaluation:
     metrics: dict[str, float] = field(default_factory=dict)
     lost: int = 0
     """Samples left out."""
-    new_bad_samples: set[str] = field(default_factory=set)
+    new_bad_samples: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """By loader."""
     had_errors: bool = False
 
 
@@ -120,7 +121,7 @@ class Evaluator:
                         budget.count_skip(report.error, turn + 1)
                         self._record(EventKind.STEP_SKIPPED, "Skipped", report.error, name)
                         lost += len(report.error.indices)
-                    result.new_bad_samples |= budget.count_drops(report.drops, batch.samples, seen)
+                    result.new_bad_samples[name] |= budget.count_drops(report.drops, batch.samples, seen)
                 except HardyError as error:
                     self._revert_and_stop(error)
                 lost += len(report.drops)

@@ -110,7 +110,8 @@ class Validation:
     def _note(self, result: Evaluation, metrics: dict[str, float], occasion: str) -> None:
         progress = self._progress
         progress.metrics = {k: v for k, v in progress.metrics.items() if not k.endswith("/skipped")} | metrics
-        progress.bad_samples |= result.new_bad_samples
+        for loader, labels in result.new_bad_samples.items():
+            progress.add_bad_samples(loader, labels)
         progress.skipped_samples += result.lost
         progress.validated_step, progress.unjudged = progress.step, occasion
         progress.validation_lost = result.lost

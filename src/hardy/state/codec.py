@@ -58,10 +58,7 @@ class Encoder:
             return {key: self._encode(item, f"{path}.{key}") for key, item in value.items()}
         if kind in (list, tuple, torch.Size, set, frozenset, deque):
             ordered = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
-            items = [  # A run may know of a million bad samples, by name.
-                item if type(item) is str else self._encode(item, f"{path}.{place}")
-                for place, item in enumerate(ordered)
-            ]
+            items = [self._encode(item, f"{path}.{place}") for place, item in enumerate(ordered)]
             if kind is deque:
                 return {"$": "deque", "is": items, "most": value.maxlen}
             return items if kind is list else {"$": _TAGS[kind], "is": items}
@@ -163,7 +160,7 @@ def decode(tree: Any, tensors: Callable[[str], torch.Tensor]) -> Any:
 
 def _decode(node: Any, tensors: Callable[[str], torch.Tensor]) -> Any:
     if isinstance(node, list):
-        return [item if type(item) is str else _decode(item, tensors) for item in node]
+        return [_decode(item, tensors) for item in node]
     if not isinstance(node, dict):
         return node
     if "$" not in node:

@@ -1,9 +1,13 @@
 """The small parts of the state: `self.state`, the run's progress, a stream's position and the loss scale."""
 
 import copy
+from array import array
 from typing import Any, Protocol
 
+import numpy as np
+
 from hardy.progress import Progress
+from hardy.sample_sets import SampleSet
 from hardy.state.attributes import Aliases, Attributes
 from hardy.state.entry import Encode, Entry, Placement, Undo
 from hardy.state.source import Sections
@@ -67,13 +71,32 @@ class ProgressEntry(Entry):
         self._values.update(backup)
 
     def encode(self, encode: Encode, backup: None) -> Sections:
-        return {"progress": encode(self._values, "progress")}
+        bad_samples = {
+            loader: {"indices": np.array(known.indices, np.int64), "other_labels": known.other_labels}
+            for loader, known in self._values["bad_samples"].items()
+        }
+        return {"progress": encode(self._values | {"bad_samples": bad_samples}, "progress")}
 
     def load(self, loaded: Sections, config_changed: bool) -> list[str]:
         self._values.update(
             {name: loaded["progress"].get(name, default) for name, default in vars(Progress()).items()}
         )
+        self._values["bad_samples"] = _to_sample_sets(self._values["bad_samples"])
         return []
+
+
+def _to_sample_sets(stored: dict[str, Any] | set[str]) -> dict[str, SampleSet]:
+    if isinstance(stored, dict):
+        return {
+            loader: SampleSet(array("q", known["indices"].tobytes()), known["other_labels"])
+            for loader, known in stored.items()
+        }
+    # Older checkpoints have one set of "LOADER:LABEL".
+    names = [name.partition(":") for name in stored]
+    found = {loader: SampleSet() for loader in sorted({loader for loader, _, _ in names})}
+    for loader, known in found.items():
+        known.update(label for owner, _, label in names if owner == loader)
+    return found
 
 
 class StreamEntry(Entry):

@@ -1,5 +1,6 @@
 """Counting one loader's skipped samples and steps against the skip budget."""
 
+import copy
 from collections.abc import Sequence
 
 from hardy.data.batch import Drop, Layout
@@ -10,6 +11,7 @@ from hardy.faults.budget import SkipCauses
 from hardy.faults.classification import Origin
 from hardy.faults.failures import ErrorKind
 from hardy.faults.skip_log import SkipLog
+from hardy.sample_sets import SampleSet
 from hardy.step.errors import StepError
 
 _ADVICE = {
@@ -28,8 +30,8 @@ class SkipBudget:
         """Steps skipped in a row."""
         self._last_error: StepError | None = None
         self._layout = layout
-        self._bad: set[str] | None = None
-        """The labels of this loader's bad samples, once they are needed."""
+        self._bad: SampleSet | None = None
+        """This loader's bad samples, with those of a validation that is under way. Made when it is first needed."""
         self._loader, self._progress, self._skip_log = loader, context.progress, skip_log
         self._fraction = context.settings.faults.max_skipped_fraction
         self._could_split = loader == "train" and not context.settings.faults.split_on_oom
@@ -47,7 +49,8 @@ class SkipBudget:
         return not new or not self._is_over(self._debt_with(new, samples), samples_in_all)
 
     def _new_among(self, labels: Sequence[str]) -> set[str]:
-        return {label for label in labels if f"{self._loader}:{label}" not in self._progress.bad_samples}
+        known = self._progress.bad_samples.get(self._loader, ())
+        return {label for label in labels if label not in known}
 
     def _debt_with(self, new: set[str], samples: int) -> float:
         charged = len(new)
@@ -55,10 +58,9 @@ class SkipBudget:
             charged = budget.count_faults(new, self._known(), self._fraction * size)
         return budget.next_debt(self.sample_debt, charged, samples, self._fraction)
 
-    def _known(self) -> set[str]:
+    def _known(self) -> SampleSet:
         if self._bad is None:
-            names = (name.partition(":") for name in self._progress.bad_samples)
-            self._bad = {label for loader, _, label in names if loader == self._loader}
+            self._bad = copy.deepcopy(self._progress.bad_samples.get(self._loader, SampleSet()))
         return self._bad
 
     def _is_over(self, debt: float, samples_in_all: int) -> bool:
@@ -85,7 +87,7 @@ class SkipBudget:
         self.sample_debt = debt
         if new:
             self._known().update(new)
-        return {f"{self._loader}:{label}" for label in new}
+        return new
 
     def count_success(self) -> None:
         self.streak = 0

@@ -84,7 +84,7 @@ class StepSkips:
         progress.sample_debt = self._budgets[progress.part].sample_debt
         if drops:
             progress.skipped_samples += len(drops)
-            progress.bad_samples |= self._new_bad_samples
+            progress.add_bad_samples("train", self._new_bad_samples)
             progress.mark_inexact("a sample was dropped")
 
     def decide_to_skip(self, error: StepError) -> None:
