@@ -43,9 +43,8 @@ class Vectors(Dataset):
     def __getitem__(self, index):
         self.loaded += 1
         if self.work:
-            end = (
-                time.thread_time() + self.work
-            )  # Not a fixed sum, whose time drifts with the machine's speed.
+            # Not a fixed sum, whose time drifts with the machine's speed.
+            end = time.thread_time() + self.work
             while time.thread_time() < end:
                 sum(range(500))
         return self.inputs[index % 4096], self.labels[index % 4096]
