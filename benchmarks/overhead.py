@@ -212,16 +212,17 @@ class OnlyLoads(Timed):
 
 
 def loading():
-    data = Vectors(32 * 36, work=0.001)
-    for workers in (0, 2):
-        pairs = []
-        for _ in range(45):
+    for workers, batches, rounds in ((0, 36, 45), (2, 36, 45), (2, 360, 11)):
+        data, pairs = Vectors(32 * batches, work=0.001), []
+        for _ in range(rounds):
             loader = DataLoader(data, 32, shuffle=True, num_workers=workers)
-            plain = pace([time.perf_counter() for _ in loader])
+            plain = [time.perf_counter() for _ in loader]
             with tempfile.TemporaryDirectory() as folder:
-                pairs.append((32 / pace(quietly(OnlyLoads(folder, mlp(8), loader, 36))), 32 / plain))
+                protected = quietly(OnlyLoads(folder, mlp(8), loader, batches))
+            # Two workers may deliver in pairs, so the first and last marks must be the same worker's.
+            pairs.append((32 / pace(protected[:-1]), 32 / pace(plain[:-1])))
         report(
-            f"Loading, {workers} workers: samples a second",
+            f"Loading {batches} batches, {workers} workers: samples a second",
             pairs,
             "at least 0.98",
             lambda rate: f"{rate:.0f}",
