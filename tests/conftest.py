@@ -1,6 +1,7 @@
 import gc
 import multiprocessing.forkserver
 import os
+import signal
 
 import pytest
 
@@ -8,6 +9,10 @@ from hardy.launch.forkserver.preload import lasting_imports
 
 # A loader worker that is forked here must not collect a test's garbage: a store would wait for its thread.
 os.register_at_fork(after_in_child=gc.freeze)
+
+# Under nohup the jobs would inherit an ignored SIGHUP, which hardy respects. A handler is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.hookimpl(hookwrapper=True)
