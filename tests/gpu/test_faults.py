@@ -60,7 +60,9 @@ def test_running_out_of_gpu_memory_or_a_nan_is_retried(gpu_job, calm, ranks):
 def test_a_sample_that_holds_a_nan_is_dropped_alone(gpu_job, precision):
     def run(change):
         job = gpu_job(trainer__precision=precision, trainer__max_epochs=2)
-        return job.run(2, [Fault("sample", change, index=17, times=None)]).state
+        state = job.run(2, [Fault("sample", change, index=17, times=None)]).state
+        assert job.status["skipped_samples"] == 2  # Once in each epoch, also from a batch that is pinned.
+        return state
 
     assert run(lambda sample: sample | {"x": sample["x"] * math.nan}) == run(lambda _: None)
 

@@ -132,7 +132,9 @@ class Workers:
             for number, worker in list(self._workers.items()):
                 if worker.waiting and worker.pipe.poll():
                     self._receive(number)
-        return pending.reply if pending.pinned is None else Reply(pending.pinned.result())
+        if pending.pinned is None:
+            return pending.reply
+        return pending.reply._replace(data=pending.pinned.result())
 
     def run(self, task: Any, lane: int) -> Reply:
         return self.result(self.submit(task, lane))
