@@ -8,7 +8,7 @@ import inspect
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from importlib import import_module
@@ -235,11 +235,6 @@ def require_log_filters() -> None:
 def filtered_logs(places: Any) -> tuple[str, str]:
     """The files for the lines of stdout and stderr that pass the filters."""
     return getattr(places, "filtered_stdout", ""), getattr(places, "filtered_stderr", "")
-
-
-def line_filter_options(needles: Iterable[str]) -> dict[str, Any]:
-    """The arguments for `TailLog`."""
-    return {"log_line_filter": lambda line: any(needle in line for needle in needles)} if needles else {}
 
 
 def cores_near_gpu(index: int, mode: str) -> set[int]:

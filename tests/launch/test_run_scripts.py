@@ -97,6 +97,12 @@ def test_output_is_redirected_teed_and_filtered(site):
     )
 
 
+def test_a_line_written_in_pieces_is_teed_whole(site):
+    site.script("import time\nfor piece in ('a ', 'b\\nc', ' d'):\n    print(end=piece)\n    time.sleep(0.1)")
+    output = site.start("--log-dir=logs", "--tee=1", "train.py").expect(0).output
+    assert output == "[default0]:a b\n[default0]:c d\n"
+
+
 @pytest.mark.parametrize(
     ("flag", "since"),
     [("--event-log-handler=console", 8), ("--numa-binding=node", 9), ("--duplicate-stderr-filters=x", 10)],

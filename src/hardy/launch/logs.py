@@ -4,17 +4,18 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.metadata import entry_points
 from string import Template
-from typing import Any
+from typing import TextIO
 
 from torch.distributed.elastic.multiprocessing.api import DefaultLogsSpecs, LogsDest, LogsSpecs, Std
-from torch.distributed.elastic.multiprocessing.tail_log import TailLog
 
 from hardy import compat
 from hardy.errors import UsageError
 from hardy.launch.event_loop import say
 from hardy.launch.flags import LogFlags
+from hardy.launch.tail import following
 from hardy.reporting import console
 
 
@@ -43,20 +44,25 @@ class Logs:
         }
         with ExitStack() as stack:
             stack.callback(console.stdout.queue.drain, console.STALL_SECONDS)
-
-            def follow(files: dict[int, str], into: Any, filters: tuple[str, ...] = ()) -> None:
-                tail = TailLog(self._role, files, into, prefixes, 0.02, **compat.line_filter_options(filters))
-                stack.callback(tail.start().stop)
-
             filtered_stdout, filtered_stderr = compat.filtered_logs(places)
-            for files, output, filters, copy in (
+            for files, output, filters, copy_path in (
                 (places.tee_stdouts, console.stdout, self._flags.stdout_filters, filtered_stdout),
                 (places.tee_stderrs, console.stderr, self._flags.stderr_filters, filtered_stderr),
             ):
-                follow(files, output)
-                if filters:
-                    follow(files, stack.enter_context(open(copy, "w", buffering=1)), filters)
+                copy = stack.enter_context(open(copy_path, "w", buffering=1)) if filters else None
+                for local, path in files.items():
+                    stack.enter_context(
+                        following(path, partial(_tee, prefixes[local], output, copy, filters))
+                    )
             yield places
+
+
+def _tee(
+    prefix: str, output: console.Output, copy: TextIO | None, filters: tuple[str, ...], line: str
+) -> None:
+    output.write(prefix + line)
+    if copy and any(text in line for text in filters):
+        copy.write(prefix + line)
 
 
 def _specs(flags: LogFlags) -> LogsSpecs:
