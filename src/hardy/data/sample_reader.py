@@ -46,6 +46,10 @@ class Task(NamedTuple):
         positions, indices = [self.positions[o] for o in offsets], [self.indices[o] for o in offsets]
         return Task(self.epoch, self.key, positions, indices, mode)
 
+    def offsets_without(self, errors: Sequence["SampleError"]) -> list[int]:
+        failed = {error.offset for error in errors}
+        return [offset for offset in range(len(self.indices)) if offset not in failed]
+
     def has_same_samples(self, other: "Task") -> bool:
         return self.indices is other.indices or (
             self.positions == other.positions and repr(self.indices) == repr(other.indices)
@@ -185,12 +189,24 @@ class SampleReader:
 
     def read(self, task: Task, mark: Mark) -> Reply:
         self.set_epoch(task.epoch)
-        if task.doubtful:
-            return self._read_around_doubtful(task, mark)
         together = self._loads_together and task.mode is Mode.LOAD
+        if together and task.doubtful:
+            return self._read_together_around_doubtful(task, mark)
         samples, errors = self._load_together(task, mark) if together else self._load_each(task, mark)
-        if errors or task.mode is Mode.PROBE:
+        if task.mode is Mode.PROBE:
             return Reply(errors=errors)
+        if not errors:
+            return self._batch(task, samples, mark)
+        if all(error.offset in task.doubtful for error in errors):
+            # Leaving them out here spares the training thread a second request.
+            kept = task.offsets_without(errors)
+            reply = self._batch(task.only(kept, task.mode), [samples[o] for o in kept], mark) if kept else Reply()
+            return reply._replace(left_out=errors)
+        if task.mode is Mode.LOAD and not together:
+            self._hold(task, samples)
+        return Reply(errors=errors)
+
+    def _batch(self, task: Task, samples: Any, mark: Mark) -> Reply:
         mark(WHOLE_BATCH)
         if task.mode is Mode.FIND_UNBATCHABLE:
             return Reply(errors=self._find_unbatchable(task, samples))
@@ -199,16 +215,16 @@ class SampleReader:
         except Exception as error:
             return Reply(errors=[SampleError.of(WHOLE_BATCH, error)])
 
-    def _read_around_doubtful(self, task: Task, mark: Mark) -> Reply:
-        """Leave out known bad samples here, which spares the training thread a second request."""
-        if self._loads_together:
-            left_out = self._read_only(task, task.doubtful, Mode.PROBE, mark).errors
-        else:
-            first = self.read(task._replace(doubtful=()), mark)  # It holds on to the samples that load.
-            if not (left_out := first.errors) or any(error.offset not in task.doubtful for error in left_out):
-                return first
-        failed = {error.offset for error in left_out}
-        kept = [offset for offset in range(len(task.indices)) if offset not in failed]
+    def _hold(self, task: Task, samples: list[Any]) -> None:
+        """Keep the samples that loaded. Where any read may fail, a retry of the whole batch might never succeed."""
+        for position, index, sample in zip(task.positions, task.indices, samples, strict=True):
+            if sample is not None:
+                self._held[task.key, position, repr(index)] = sample
+
+    def _read_together_around_doubtful(self, task: Task, mark: Mark) -> Reply:
+        """`__getitems__` fails as a whole, so the doubtful samples are tried alone first."""
+        left_out = self._read_only(task, task.doubtful, Mode.PROBE, mark).errors
+        kept = task.offsets_without(left_out)
         reply = self._read_only(task, kept, Mode.LOAD, mark) if kept else Reply()
         return reply._replace(left_out=left_out)
 
@@ -239,16 +255,7 @@ class SampleReader:
 
     def _load_each(self, task: Task, mark: Mark) -> tuple[list[Any], list[SampleError]]:
         self._seeds = self._seeds or SampleSeeds()
-        samples, errors = self._seeds.load(partial(self._load_seeded, task, mark))
-        if errors and task.mode is Mode.LOAD:
-            # Where any read may fail, a retry of the whole batch might never succeed.
-            good = (
-                item
-                for item in zip(task.positions, task.indices, samples, strict=True)
-                if item[2] is not None
-            )
-            self._held |= {(task.key, position, repr(index)): sample for position, index, sample in good}
-        return samples, errors
+        return self._seeds.load(partial(self._load_seeded, task, mark))
 
     def _load_seeded(self, task: Task, mark: Mark, seed: Seed | None) -> tuple[list[Any], list[SampleError]]:
         samples, errors, key = [], [], task.key

@@ -9,6 +9,7 @@ import hashlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from hardy.durations import format_duration
 from hardy.errors import Failed
@@ -75,12 +76,21 @@ class Ownership:
                 f"{successor.describe()} has taken over {self.run}, so this job exits without saving."
             )
 
+    @cached_property
+    def _stored_claim(self) -> bytes:
+        return dump_record(self.claim)
+
+    def _has_claim(self) -> bool:
+        with suppress(FileNotFoundError, NotADirectoryError):  # Every write asks, and parsing it is slow.
+            return self.folder.read(_claim_name(self.attempt)) == self._stored_claim
+        return False
+
     def _require_claim(self) -> None:
-        if _read_claim(self.folder, self.attempt) == self.claim:
+        if self._has_claim():
             return
         # Listing the folder makes NFS forget that the name was missing before this attempt.
         other = newest_claim(self.folder)
-        if _read_claim(self.folder, self.attempt) != self.claim:
+        if not self._has_claim():
             since = f" {other.describe()} has started in its place." if other.run_id else ""
             error = ClaimLost(
                 f"{self.folder} was deleted or moved while this job was training in it, so this job exits without "
