@@ -4,10 +4,12 @@ import csv
 import json
 import os
 import signal
+import sqlite3
 import sys
 import threading
 import time
 from collections import defaultdict
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -246,6 +248,8 @@ def wandb_stand_in():
         return SimpleNamespace(
             id=id,
             offline=False,
+            sweep_id=os.environ.get("SWEEP"),
+            mark_preempting=Path("preempting").touch,
             summary=summary,
             config=SimpleNamespace(update=lambda *_, **__: None),
             log=lambda row: remote.log_metrics(row, row["trainer/global_step"]),
@@ -263,6 +267,76 @@ def test_weights_and_biases_resumes_its_run_gets_what_a_kill_lost_and_is_finishe
     assert job.run(1, [once_sent(6), kill(step=7)]).code == 0, job.log
     assert_level(received(job), job)
     assert (job.folder / "final").read_text() == "exit 0"
+
+
+def test_an_interrupted_run_of_a_sweep_is_not_handed_to_another_agent(warm_jobs):
+    job = warm_jobs(logging_to(wandb_stand_in))
+    assert job.attempt(1, [send(signal.SIGTERM, step=5)], env={"SWEEP": "abc"}).code == 75
+    assert (job.folder / "final").read_text() == "exit 75" and not (job.folder / "preempting").exists()
+
+
+def test_weights_and_biases_is_told_of_a_preemption(warm_jobs):
+    records = pytest.importorskip("wandb.proto.wandb_internal_pb2")
+
+    def offline():
+        from lightning.pytorch.loggers import WandbLogger
+
+        return WandbLogger(project="toy", offline=True)
+
+    job = warm_jobs(logging_to(offline))
+    quiet = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(job.folder)}
+    assert job.attempt(1, [send(signal.SIGTERM, step=5)], env=quiet, before=patient_with_loggers).code == 75
+    (file,) = job.folder.glob("wandb/offline-run-*/*.wandb")
+    written = [records.Record.FromString(data) for data in wandb_files._records(file.read_bytes())]
+    kinds = [record.WhichOneof("record_type") for record in written]
+    assert (
+        kinds.index("preempting") < kinds.index("exit") and written[kinds.index("exit")].exit.exit_code == 75
+    )
+
+
+def patient_with_loggers():
+    loggers_module._TIMEOUT_WHEN_INTERRUPTED = 60  # The machine may be busy.
+
+
+def test_mlflow_shows_each_true_state_and_takes_a_changed_setting(warm_jobs):
+    def mlflow():
+        from lightning.pytorch.loggers import MLFlowLogger
+
+        return MLFlowLogger(tracking_uri="sqlite:///mlflow.db")
+
+    def stored(query):
+        with closing(sqlite3.connect(job.folder / "mlflow.db")) as database:
+            return database.execute(query).fetchall()
+
+    def states():
+        return stored("select status, value from runs join tags using (run_uuid) where key = 'hardy.state'")
+
+    job = warm_jobs(logging_to(mlflow), trainer__max_steps=8)
+    options = {"env": {"MLFLOW_DISABLE_TELEMETRY": "true"}, "before": patient_with_loggers}
+    assert job.attempt(1, [send(signal.SIGTERM, step=3)], **options).code == 75
+    assert states() == [("KILLED", "interrupted")]
+    second = job.start(1, [Fault("forward", wait_for_file("go"), step=6)], trainer__max_steps=12, **options)
+    job.wait_until(lambda: states() == [("RUNNING", "running")])
+    (job.folder / "go").touch()
+    assert (
+        second.wait().code == 0 and states() == [("FINISHED", "finished")] and not job.events("logger_failed")
+    )
+    assert stored("select value from params where key = 'trainer.max_steps'") == [("8",)]
+    assert stored("select key, value from tags where key like 'changed.%'") == [
+        ("changed.trainer.max_steps", "12")
+    ]
+    assert dict(stored("select step, value from metrics where key = 'train/loss'")) == job.metric(
+        "train/loss"
+    )
+
+
+def wait_for_file(name):
+    def wait(value):
+        while not Path(name).exists():
+            time.sleep(0.02)
+        return value
+
+    return wait
 
 
 def test_offline_weights_and_biases_holds_each_step_once_after_a_kill(warm_jobs):

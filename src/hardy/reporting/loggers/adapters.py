@@ -13,12 +13,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from hardy.errors import RunState
 from hardy.reporting.loggers import wandb_files
 from hardy.rundir.storage import open_folder
 from hardy.text import redact
 
 _IDENTIFYING = ("_version", "_run_id", "_experiment_key")
 """Where Lightning's loggers keep the version or id that they make up when given none."""
+_STATUSES = {RunState.FINISHED: "success", RunState.FAILED: "failed"}
+_STATE_KEY = "hardy.state"
+_WANDB_EXIT_CODES = {RunState.FINISHED: 0, RunState.INTERRUPTED: 75, RunState.STOPPED: 255}
+"""255 is what W&B itself reports after Ctrl-C."""
+_MLFLOW_VALUE_LENGTH = 250  # Lightning cuts parameters to this.
 
 
 class LoggerAdapter:
@@ -55,8 +61,11 @@ class LoggerAdapter:
         """Take back the later values. Returns the last step that it may still hold, or None if it cannot."""
         return None
 
-    def finalize(self, status: str) -> None:
-        self.logger.finalize(status)
+    def send_config(self, config: dict[str, Any]) -> None:
+        self.logger.log_hyperparams(config)
+
+    def finalize(self, state: RunState) -> None:
+        self.logger.finalize(_STATUSES.get(state, "finished"))
 
 
 class TensorBoardAdapter(LoggerAdapter):
@@ -119,13 +128,47 @@ class WandbAdapter(LoggerAdapter):
         files = Path(run.dir).parents[1].glob(f"offline-run-*-{run.id}/*.wandb")
         return max(map(wandb_files.last_step, files), default=-1)
 
-    def finalize(self, status: str) -> None:
-        super().finalize(status)
+    def open(self) -> None:
+        self.logger.experiment.summary[_STATE_KEY] = str(RunState.RUNNING)
+
+    def finalize(self, state: RunState) -> None:
+        super().finalize(state)
+        run = self.logger.experiment
+        run.summary[_STATE_KEY] = str(state)
+        if state is RunState.INTERRUPTED and not run.sweep_id:  # A sweep would give the run to a second job.
+            run.mark_preempting()
         if self._running is None:  # Left open, the run would take in the next trainer's values too.
-            self.logger.experiment.finish(exit_code=int(status != "success"))
+            run.finish(exit_code=_WANDB_EXIT_CODES.get(state, 1))
 
 
-_KINDS = {"TensorBoardLogger": TensorBoardAdapter, "CSVLogger": CsvAdapter, "WandbLogger": WandbAdapter}
+class MlflowAdapter(LoggerAdapter):
+    def open(self) -> None:
+        self.logger.experiment.update_run(self.logger.run_id, status="RUNNING")
+        self._tag(_STATE_KEY, RunState.RUNNING)
+
+    def send_config(self, config: dict[str, Any]) -> None:
+        """MLflow refuses to change a parameter, so a new value becomes a tag."""
+        data = self.logger.experiment.get_run(self.logger.run_id).data
+        super().send_config({key: value for key, value in config.items() if key not in data.params})
+        for key in config.keys() & data.params.keys():
+            text, tag = str(config[key])[:_MLFLOW_VALUE_LENGTH], f"changed.{key}"
+            if text != data.tags.get(tag, data.params[key]):
+                self._tag(tag, text)
+
+    def finalize(self, state: RunState) -> None:
+        self._tag(_STATE_KEY, state)
+        self.logger.finalize(_STATUSES.get(state, "KILLED"))  # The nearest of its states.
+
+    def _tag(self, name: str, value: str) -> None:
+        self.logger.experiment.set_tag(self.logger.run_id, name, str(value))
+
+
+_KINDS = {
+    "TensorBoardLogger": TensorBoardAdapter,
+    "CSVLogger": CsvAdapter,
+    "WandbLogger": WandbAdapter,
+    "MLFlowLogger": MlflowAdapter,
+}
 _PACKAGES = ("lightning", "lightning_fabric", "pytorch_lightning", "wandb")
 
 

@@ -27,7 +27,6 @@ from hardy.text import redact
 CALL_TIMEOUT = 60.0
 """Seconds that one call to a logger may take."""
 _TIMEOUT_WHEN_INTERRUPTED = 5.0  # The scheduler's kill is near, and the next attempt sends the rest.
-_STATUSES = {RunState.FINISHED: "success", RunState.FAILED: "failed"}
 
 
 class Loggers:
@@ -82,7 +81,7 @@ class Loggers:
             self._has_hung(sender, CALL_TIMEOUT)
 
     def close(self, state: RunState) -> None:
-        self._distribute(_STATUSES.get(state, "finished"))
+        self._distribute(state)
         is_hurried, began = state is RunState.INTERRUPTED, time.monotonic()
         for sender in self._senders:
             while sender.thread.is_alive() and not self._has_hung(sender, CALL_TIMEOUT):
@@ -93,10 +92,10 @@ class Loggers:
                     break
                 sender.thread.join(0.05)
 
-    def _distribute(self, final_status: str | None) -> None:
+    def _distribute(self, final_state: RunState | None) -> None:
         rows = [self._unsent.popleft() for _ in range(len(self._unsent))]
         for sender in self._senders:
-            sender.offer(rows, final_status)
+            sender.offer(rows, final_state)
 
     def _has_hung(self, sender: LoggerSender, timeout: float) -> bool:
         if (since := sender.busy_since) is None or time.monotonic() - since < timeout:

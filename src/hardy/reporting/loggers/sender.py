@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from hardy.errors import RunState
 from hardy.reporting.loggers.adapters import LoggerAdapter
 from hardy.rundir.journal import Row
 from hardy.rundir.json_files import read_json
@@ -51,7 +52,7 @@ class LoggerSender:
         """The last step sent, and, if more may yet come for that step, the names that were."""
         self._reached, self._went_back = step, True
         self._missed_until: int | None = step
-        self._status: str | None = None
+        self._final_state: RunState | None = None
         self._may_hold_more = False
         """Whether the last attempt was killed while sending, and so got further than its file says."""
         self._wake = threading.Event()
@@ -59,25 +60,25 @@ class LoggerSender:
         self.thread = threading.Thread(target=self._serve, name=f"hardy-{name}", daemon=True)
         self.thread.start()
 
-    def offer(self, rows: list[Row], final_status: str | None = None) -> None:
+    def offer(self, rows: list[Row], final_state: RunState | None = None) -> None:
         if rows and len(self._inbox) + len(rows) > MOST_WAITING_ROWS:
             self._missed_until = rows[-1]["step"]
         self._inbox.extend(rows)
-        self._status = self._status or final_status
+        self._final_state = self._final_state or final_state
         self._wake.set()
 
     def _serve(self) -> None:
         self._try(self._open)
         self.opened.set()
-        status = None
-        while status is None:
+        state = None
+        while state is None:
             self._wake.wait()
             self._wake.clear()
-            status = self._status
-            for _ in range(1 if status is None else _TRIES_BEFORE_SUSPECTING_A_ROW + 2):
-                if is_up_to_date := self._try(self._catch_up, status is not None):
+            state = self._final_state
+            for _ in range(1 if state is None else _TRIES_BEFORE_SUSPECTING_A_ROW + 2):
+                if is_up_to_date := self._try(self._catch_up, state is not None):
                     break
-        if self._is_open and self._try(self._adapter.finalize, status) and is_up_to_date:
+        if self._is_open and self._try(self._adapter.finalize, state) and is_up_to_date:
             self._write_state(complete=True)
 
     def _try(self, action: Callable[..., object], *args: Any) -> bool:
@@ -113,7 +114,7 @@ class LoggerSender:
         self._discard_redone_steps()  # First, or TensorBoard would forget the config too.
         if self._saved.get("config") != digest:
             with suppress(NotImplementedError):
-                self._adapter.logger.log_hyperparams(dict(self._config))
+                self._adapter.send_config(dict(self._config))
             self._adapter.logger.save()
             self._write_state(config=digest)
 
