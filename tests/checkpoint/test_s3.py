@@ -5,7 +5,10 @@ import shutil
 import signal
 import socket
 import subprocess
-from contextlib import ExitStack
+import threading
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import fsspec
@@ -173,6 +176,39 @@ def test_a_second_live_job_is_refused_and_one_claim_wins(jobs, url):
     sizes = iter([None, 1])
     run.size = lambda name: next(sizes)  # As if both had looked at the same time.
     assert not run.claim("prize", b"b")
+
+
+def test_a_store_that_answers_501_to_a_conditional_write_can_be_claimed(url, server, monkeypatch):
+    refused = []
+
+    class Proxy(BaseHTTPRequestHandler):
+        def forward(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if "If-None-Match" in self.headers:
+                refused.append(self.path)
+                status, headers, data = 501, [], b"<Error><Code>NotImplemented</Code></Error>"
+            else:
+                with closing(HTTPConnection("127.0.0.1", server.port)) as upstream:
+                    upstream.request(self.command, self.path, body, dict(self.headers))
+                    answer = upstream.getresponse()
+                    status, headers, data = answer.status, answer.getheaders(), answer.read()
+            self.send_response(status)
+            for name, value in headers:
+                if name in ("Content-Length", "ETag", "Last-Modified"):
+                    self.send_header(name, value)
+            self.send_header("Connection", "close")
+            self.end_headers()
+            self.wfile.write(data)
+
+        do_GET = do_HEAD = do_PUT = forward
+        protocol_version = "HTTP/1.1"  # The client waits for "100 Continue".
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{proxy.server_port}")
+        run = open_folder(url)
+        assert (run.claim("prize", b"a"), run.claim("prize", b"b"), len(refused)) == (True, False, 1)
+        proxy.shutdown()
 
 
 def test_credentials_reach_neither_the_log_nor_the_run_folder(jobs, url):

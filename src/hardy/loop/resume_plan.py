@@ -69,6 +69,7 @@ def acquire_run(run: Folder, config: Config, launcher: LauncherClient) -> Resume
         _refuse_restart_after_final_end(run, launcher)
         index = retry_io(lambda: EventIndex(run), timeout, f"read {run}")
         plan = retry_io(lambda: _plan(run, config, last, index), timeout, f"read {run}")
+        retry_io(run.require_operations, timeout, f"write to {run}")
         inherited = plan.claim.inherited or ()
         owned = retry_io(lambda: ownership.claim(run, last, me, inherited), timeout, f"write to {run}")
     except OSError as error:

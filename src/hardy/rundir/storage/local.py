@@ -1,6 +1,7 @@
 """A folder on a disk, local or shared."""
 
 import copy
+import errno
 import io
 import os
 import re
@@ -10,7 +11,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
+from hardy.errors import UsageError
+
 _DRAFT = re.compile(r"\.[0-9a-f]{12}\.tmp")
+_UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EPERM)
 
 
 class Folder:
@@ -81,7 +85,7 @@ class Folder:
         """Write a file that appears whole when the block ends, or not at all."""
         path = self._at(name)
         self.make_parents(name)
-        draft = _draft_beside(path)
+        draft = draft_beside(path)
         try:
             with open(draft, "wb") as file:
                 yield file
@@ -112,7 +116,7 @@ class Folder:
         Making a hard link is atomic on NFS and Lustre, where locks are not, and shows the file whole.
         """
         self.make_parents(name)
-        draft = _draft_beside(self._at(name))
+        draft = draft_beside(self._at(name))
         try:
             with open(draft, "wb") as file:
                 file.write(data)
@@ -129,6 +133,28 @@ class Folder:
             with suppress(OSError):
                 os.unlink(draft)
         return True
+
+    def require_operations(self) -> None:
+        """Refuse a disk that cannot rename a file or append to one, as a mounted bucket may not."""
+        if not self.is_local:
+            return
+        first, second, what = draft_beside(self._at("a")), draft_beside(self._at("b")), "rename"
+        self.make_parents("a")
+        os.close(os.open(first, os.O_WRONLY | os.O_CREAT, 0o666))
+        try:
+            os.replace(first, second)
+            what = "append to"
+            open(second, "ab").close()
+        except OSError as error:
+            if error.errno in _UNSUPPORTED:
+                raise UsageError(
+                    f"The file system of {self} cannot {what} a file ({error.strerror}). If it is a mounted bucket, "
+                    "name the bucket itself, as in trainer.run_dir=s3://BUCKET/run. Otherwise use another disk."
+                ) from None
+        finally:
+            for draft in (first, second):
+                with suppress(OSError):
+                    os.unlink(draft)
 
     def remove_drafts(self) -> None:
         """What killed writers have left directly inside."""
@@ -158,7 +184,7 @@ def _allow() -> None:
     pass
 
 
-def _draft_beside(path: str) -> str:
+def draft_beside(path: str) -> str:
     return f"{os.path.dirname(path)}/.{uuid.uuid4().hex[:12]}.tmp"
 
 

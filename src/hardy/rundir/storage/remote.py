@@ -1,14 +1,16 @@
 """A folder on an object store."""
 
 import asyncio
+import errno
 import io
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
-from hardy.errors import UsageError
+from hardy.errors import Interrupted, UsageError
 from hardy.rundir.storage.local import Folder
 from hardy.text import redact
 
@@ -16,7 +18,8 @@ _BLOCK_BYTES = 16 << 20
 _SLOWEST_UPLOAD = 256 << 10
 """Bytes a second."""
 _HOPELESS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError")
-_EXTRAS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
+_NOT_IMPLEMENTED = re.compile(r"not ?implemented|\b501\b", re.IGNORECASE)
+_SETTLING_SECONDS = 1.0
 
 
 class RemoteFolder(Folder):
@@ -24,33 +27,41 @@ class RemoteFolder(Folder):
 
     is_local = False
 
-    def __init__(self, fs: Any, path: str, scheme: str) -> None:
+    def __init__(self, fs: Any, path: str, origin: str, root: str) -> None:
+        """`origin` is the start of the URL, and `root` is what stands for it in fsspec's paths."""
         super().__init__(path.rstrip("/"))
-        self._fs, self._scheme = fs, scheme
+        self._fs, self._origin, self._root = fs, origin, root
 
     @classmethod
-    def at(cls, url: str) -> "RemoteFolder":
-        import fsspec
-
-        scheme = url.partition("://")[0]
+    def at(cls, url: str, kind: Any) -> "RemoteFolder":
+        """`kind` is fsspec's class."""
+        # A cached instance does not survive a fork, and a cached listing never expires.
+        options = kind._get_kwargs_from_urls(url) | {"skip_instance_cache": True}
         try:
-            kind = fsspec.get_filesystem_class(scheme)
-        except ImportError as error:
-            fix = f"Run: pip install {_EXTRAS[scheme]}" if scheme in _EXTRAS else str(error)
-            raise UsageError(f"{redact(url)} needs a package that is not installed. {fix}") from None
-        except ValueError:
-            raise UsageError(f"{redact(url)} is not a path, and fsspec knows no '{scheme}://'.") from None
-        # A cached listing never expires, and a cached instance does not survive a fork.
-        options = kind._get_kwargs_from_urls(url) | {"use_listings_cache": False, "skip_instance_cache": True}
-        fs = _connect_to_s3(kind, url, options) if hasattr(kind, "call_s3") else kind(**options)
-        return cls(fs, kind._strip_protocol(url), scheme)
+            with _as_os_error():
+                fs = _connect_to_s3(kind, url, options) if hasattr(kind, "call_s3") else kind(**options)
+        except (TypeError, ValueError) as error:
+            raise UsageError(redact(f"fsspec cannot open {url}: {error}")) from None
+        except OSError as error:
+            raise Interrupted(
+                redact(f"{url} cannot be reached: {error}. Run it again when it is back.")
+            ) from None
+        fs.dircache.use_listings_cache = False
+        path: str = kind._strip_protocol(url).rstrip("/")
+        # fsspec's path may lack a part of the URL, such as the account in abfs://box@account/run.
+        scheme, _, rest = url.rstrip("/").partition("://")
+        server = rest.partition("/")[0]
+        for inside in (rest.removeprefix(server), rest.removeprefix(server).partition("?")[0].rstrip("/")):
+            if path.endswith(inside):
+                return cls(fs, path, f"{scheme}://{server}", path.removesuffix(inside))
+        return cls(fs, path, f"{scheme}://", "")
 
     def __str__(self) -> str:
-        return redact(f"{self._scheme}://{self.path}")
+        return redact(self._origin + self.path.removeprefix(self._root))
 
     @property
     def parent(self) -> "Folder":
-        return RemoteFolder(self._fs, self.path.rpartition("/")[0], self._scheme)
+        return RemoteFolder(self._fs, self.path.rpartition("/")[0], self._origin, self._root)
 
     def names(self) -> list[str]:
         try:
@@ -118,9 +129,13 @@ class RemoteFolder(Folder):
             try:
                 with _as_os_error():
                     self._fs.pipe_file(self._at(name), data, mode="create")
-            except OSError:
+            except OSError as error:
                 if self.size(name) is None:
-                    raise
+                    if error.errno != errno.ENOSYS and not _NOT_IMPLEMENTED.search(str(error)):
+                        raise
+                    # It has no conditional write. Of rivals, the last wins, and all wait to see who that is.
+                    self.write(name, data)
+                    time.sleep(_SETTLING_SECONDS)
         return self.read(name) == data
 
     def remove(self, name: str) -> None:
@@ -220,6 +235,8 @@ def _as_os_error() -> Iterator[None]:
         raise TimeoutError(str(error) or "The store did not answer in time") from error
     except OSError:
         raise
+    except NotImplementedError as error:
+        raise PermissionError("This kind of store cannot write, list or delete files") from error
     except Exception as error:
         if type(error).__module__.partition(".")[0] in ("builtins", "hardy"):
             raise
