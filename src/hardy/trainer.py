@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from hardy import compat
 from hardy.callbacks import TRAINER_HOOKS
-from hardy.cluster import current_job
+from hardy.cluster import current_job, use_granted_gpus
 from hardy.config.loading import Config, prepare
 from hardy.data.batch import Layout
 from hardy.distributed.context import RunContext
@@ -57,6 +57,7 @@ class Trainer:
             self.__config = config
             self.__run_dir = open_folder(config.settings.run_dir)
             self.__place = find_placement()
+            use_granted_gpus(torch.cuda.device_count)
             self.__device = choose_device(
                 config.settings.accelerator, self.__place, torch.cuda.device_count()
             )

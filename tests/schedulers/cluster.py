@@ -27,6 +27,8 @@ AWKWARD_ARGUMENTS = [
     "é",
 ]
 
+_COMMANDS = ("sbatch", "scancel", "scontrol", "sinfo", "squeue", "srun")
+_COMMANDS += ("qalter", "qconf", "qmod", "qrsh", "qstat", "qsub")
 _USER = 4242
 _PATIENCE = 240
 
@@ -82,7 +84,28 @@ class Cluster:
         return self._run(*self.on("login", *command), check=check)
 
     def admin(self, *command):
-        return self._run(SERVICES / "hosts.sh", "run", self.root, "login", *command).stdout
+        return self.admin_on("login", *command)
+
+    def admin_on(self, host, *command):
+        return self._run(SERVICES / "hosts.sh", "run", self.root, host, *command).stdout
+
+    def make_commands_unreliable(self):
+        (folder := self.root / "unreliable/bin").mkdir(parents=True)
+        os.chown(folder.parent, _USER, -1)
+        for name in _COMMANDS:
+            (folder / name).symlink_to(SERVICES / "unreliable.sh")
+        self.env["PATH"] = f"{folder}:{self.env['PATH']}"
+
+    def failures(self):
+        return set((self.root / "unreliable/failures").read_text().splitlines())
+
+    def wait_for_empty_queue(self):
+        listing = ["squeue", "--noheader"] if self._script.stem == "slurm" else ["qstat", "-u", "*"]
+        self.wait_for("the queue to empty", lambda: not self.admin(*listing))
+
+    def preempt_everything(self):
+        urgent = ["--partition=high", "--nodes=3", "--exclusive", "--output=/dev/null", "--chdir=/"]
+        self.user("sbatch", *urgent, "--wrap=true")
 
     def submit(self, *arguments):
         return self.user("hardy", "submit", self._script.stem, *arguments).stdout.strip()

@@ -18,8 +18,8 @@ _PROGRAMS = {
 }
 
 
-def scenario(service, *, mostly_waits=False):
-    """Makes a test of a function that takes a running `Cluster`."""
+def scenario(service, *, mostly_waits=False, **site):
+    """Makes a test of a function that takes a running `Cluster`. `site` has the variables of its script."""
 
     def decorate(play):
         @pytest.mark.service
@@ -29,7 +29,7 @@ def scenario(service, *, mostly_waits=False):
             require(service)
             scenarios.outcome(test)
 
-        test.play, test.service, test.mostly_waits = play, service, mostly_waits
+        test.play, test.service, test.mostly_waits, test.site = play, service, mostly_waits, site
         return test
 
     return decorate
@@ -70,8 +70,9 @@ class Scenarios:
 
 
 @contextmanager
-def running(service):
+def running(service, **site):
     cluster = Cluster(service)
+    cluster.env |= site
     try:
         cluster.up()
         yield cluster
@@ -86,7 +87,7 @@ def running(service):
 
 
 def _play(test):
-    with running(test.service) as cluster:
+    with running(test.service, **test.site) as cluster:
         test.play(cluster)
 
 

@@ -5,10 +5,6 @@ from schedulers.cluster import AWKWARD_ARGUMENTS, EXAMPLES
 from schedulers.scenarios import scenario, undisturbed_weights
 
 
-def wait_for_empty_queue(cluster):
-    cluster.wait_for("the job to end", lambda: not cluster.admin("qstat", "-u", "*"))
-
-
 def reschedules(cluster):
     """How often jobs were rescheduled, by the master's own log."""
     return (cluster.root / "qmaster" / "messages").read_text().count("|rescheduling job ")
@@ -28,7 +24,7 @@ def test_two_hosts_pass_a_time_limit_and_a_suspension_exactly(cluster):
         cluster.end_of(start)
         cluster.admin("qmod", "-usj", job)
     cluster.switch_off("slow")
-    wait_for_empty_queue(cluster)
+    cluster.wait_for_empty_queue()
 
     ends, starts = cluster.events("end"), cluster.events("start")
     assert [start["step"] for start in starts[1:]] == [end["step"] for end in ends[:-1]]
@@ -41,7 +37,7 @@ def test_two_hosts_pass_a_time_limit_and_a_suspension_exactly(cluster):
 @scenario("sge", mostly_waits=True)
 def test_a_job_that_overruns_its_deadline_is_rescheduled_before_the_hard_limit(cluster):
     cluster.submit("--nodes=2", "--pe=mpi", "--time=80s", "--setup=export HARDY_PRELOAD=", "stubborn.py")
-    wait_for_empty_queue(cluster)
+    cluster.wait_for_empty_queue()
     assert reschedules(cluster) == 1
     assert cluster.log().count("finished after a requeue") == 2
 
@@ -52,7 +48,7 @@ def test_the_example_on_two_hosts_saves_and_stays_deleted(cluster):
     job = cluster.user("qsub", "-terse", "-pe", "mpi", "2", EXAMPLES / "sge.sh", "train.py").stdout.strip()
     assert cluster.wait_for_training()["world_size"] == 2
     cluster.user("qdel", job)
-    wait_for_empty_queue(cluster)
+    cluster.wait_for_empty_queue()
     assert (cluster.status()["state"], cluster.status()["attempt"]) == ("interrupted", 1)
     assert cluster.status()["checkpoint_step"] > 0
 
@@ -60,11 +56,12 @@ def test_the_example_on_two_hosts_saves_and_stays_deleted(cluster):
 @scenario("sge")
 def test_the_example_on_one_host_leaves_a_host_that_keeps_crashing(cluster):
     cluster.switch_on("crash-on-node1")
+    cluster.make_commands_unreliable()
     cluster.admin("qmod", "-d", "all.q@node2")
     cluster.user("qsub", "-l", "hostname=node1|node2", EXAMPLES / "sge.sh", "train.py")
     cluster.wait_for("a reschedule", lambda: reschedules(cluster))
     cluster.admin("qmod", "-e", "all.q@node2")
-    wait_for_empty_queue(cluster)
+    cluster.wait_for_empty_queue()
     assert [start["hosts"] for start in cluster.events("start")] == [["node1"], ["node1"], ["node2"]]
     assert cluster.results()[0]["weights"] == undisturbed_weights(1)
 
@@ -74,7 +71,7 @@ def test_an_array_task_reschedules_only_itself(cluster):
     cluster.switch_on("interrupt-2")
     cluster.env["CARRIED"] = "a 'b'"
     cluster.submit("--array=1-2", "train.py")
-    wait_for_empty_queue(cluster)
+    cluster.wait_for_empty_queue()
     assert [len(cluster.events("start", f"run/task-{task}")) for task in (1, 2)] == [1, 2]
     assert [(row["weights"], row["carried"]) for row in cluster.results()] == [
         (undisturbed_weights(1), "a 'b'")
@@ -85,7 +82,7 @@ def test_an_array_task_reschedules_only_itself(cluster):
 def test_a_scripts_own_exit_code_99_does_not_reschedule(cluster):
     (cluster.folder / "exits.py").write_text("raise SystemExit(99)")
     cluster.submit("--setup=export HARDY_PRELOAD=", "exits.py")
-    wait_for_empty_queue(cluster)
+    cluster.wait_for_empty_queue()
     assert "exited 99 before training" in cluster.log()
     assert reschedules(cluster) == 0
 

@@ -12,14 +12,9 @@ def show(cluster, job):
 
 def ending(cluster, job):
     """The job's state and its number of requeues, once the queue is empty."""
-    cluster.wait_for("the job to end", lambda: not cluster.admin("squeue", "--noheader"))
+    cluster.wait_for_empty_queue()
     shown = show(cluster, job)
     return shown["JobState"], int(shown["Restarts"])
-
-
-def preempt_everything(cluster):
-    urgent = ["--partition=high", "--nodes=3", "--exclusive", "--output=/dev/null", "--chdir=/"]
-    cluster.user("sbatch", *urgent, "--wrap=true")
 
 
 @scenario("slurm", mostly_waits=True)
@@ -34,7 +29,7 @@ def test_two_nodes_pass_a_time_limit_a_preemption_and_a_node_failure_exactly(clu
 
     second = cluster.wait_for_training(first["attempt"])
     assert second["step"] == cluster.end_of(first)["step"]
-    preempt_everything(cluster)
+    cluster.preempt_everything()
     assert "SIGTERM" in cluster.end_of(second)["message"]
 
     third = cluster.wait_for_training(second["attempt"])
@@ -69,7 +64,7 @@ def test_the_example_on_two_nodes_survives_preemption_without_grace_and_stays_ca
     sbatch = ["sbatch", "--parsable", "--nodes=2", "--partition=scavenge"]
     job = cluster.user(*sbatch, EXAMPLES / "slurm.sh", "train.py").stdout.strip()
     first = cluster.wait_for_training()
-    preempt_everything(cluster)
+    cluster.preempt_everything()
     second = cluster.wait_for_training(first["attempt"])
     assert "DUE TO PREEMPTION" in cluster.log()
     assert second["step"] == cluster.end_of(first)["step"]
@@ -105,6 +100,7 @@ def test_an_array_task_requeues_only_itself_from_a_container_without_scontrol(cl
 @scenario("slurm")
 def test_a_node_that_keeps_crashing_is_excluded(cluster):
     cluster.switch_on("crash-on-node2")
+    cluster.make_commands_unreliable()
     job = cluster.submit("--nodes=2", "train.py")
     assert ending(cluster, job) == ("COMPLETED", 1)
     assert show(cluster, job)["ExcNodeList"] == "node2"

@@ -4,10 +4,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from schedulers.cluster import AWKWARD_ARGUMENTS, EXAMPLES
 
 import hardy.launch
 from hardy.cli import main
+from hardy.errors import Failed, Stopped, UsageError
+from hardy.launch.flags import build_parser
 from hardy.launch.schedulers.commands import job_environment
 
 TEMPLATES = Path(hardy.launch.__file__).parent / "schedulers/templates"
@@ -23,6 +26,7 @@ def folder(tmp_path, monkeypatch):
     (folder / "train.py").touch()
     (folder / "broken.py").write_text("def f(:\n")
     monkeypatch.chdir(folder)
+    monkeypatch.setenv("HOME", str(folder))
     monkeypatch.setenv("PATH", str(folder / "bin"))
     return folder
 
@@ -166,3 +170,13 @@ def test_a_job_submitted_from_another_takes_over_its_settings_but_not_its_identi
 @both
 def test_the_example_is_the_generated_script_with_another_top(scheduler):
     assert (EXAMPLES / f"{scheduler}.sh").read_text().endswith((TEMPLATES / f"{scheduler}.sh").read_text())
+    assert (TEMPLATES / "login.sh").read_text() in (EXAMPLES / f"{scheduler}.sh").read_text()
+
+
+def test_the_kubernetes_manifest_has_valid_flags_and_fails_only_on_final_exit_codes():
+    _, job = yaml.safe_load_all((EXAMPLES.parent / "docker/kubernetes.yaml").read_text())
+    final = job["spec"]["podFailurePolicy"]["rules"][-1]["onExitCodes"]["values"]
+    assert final == [kind.exit_code for kind in (Failed, UsageError, Stopped)]
+    command = job["spec"]["template"]["spec"]["containers"][0]["command"]
+    flags = build_parser().parse_args([word.replace("$(NODE_RANK)", "1") for word in command[2:]])
+    assert int(flags.nnodes) == job["spec"]["completions"] == job["spec"]["parallelism"]

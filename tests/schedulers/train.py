@@ -50,6 +50,7 @@ if __name__ == "__main__":
     typed = sys.argv[1:]
     sys.argv[1:] = [*defaults, *(word for word in typed if word.startswith("trainer."))]
     trainer = Steered(hardy.load_config())
+    Path(f"gpus-of-{trainer.rank}").write_text(str(os.environ.get("CUDA_VISIBLE_DEVICES")))
     trainer.fit()
     if trainer.rank == 0:
         weights = b"".join(value.numpy().tobytes() for value in trainer.model.state_dict().values())

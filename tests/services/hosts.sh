@@ -6,6 +6,7 @@
 #   hosts.sh down DIR                  end them all
 # Each has its own name, address, process ids and /dev/shm, and sees this machine's files. No route leads out.
 # TEST_HOSTS_SHARE lists folders, separated by colons, that every user of the hosts must be able to reach.
+# With TEST_HOSTS_LOOPBACK=1, each node resolves its own name to 127.0.1.1, as a default Debian does.
 set -euo pipefail
 
 [[ $# -ge 2 && $1 =~ ^(up|run|crash|down|init)$ ]] || { sed -n '2,6s/^# //p' "$0" >&2; exit 2; }
@@ -57,6 +58,10 @@ init() {
     for file in hosts nsswitch.conf passwd; do
         mount --bind "$dir/etc/$file" "/etc/$file"
     done
+    if [[ ${TEST_HOSTS_LOOPBACK:-} && $1 != login ]]; then
+        sed "s/.* $1$/127.0.1.1 $1/" /etc/hosts >"$dir/etc/hosts-$1"
+        mount --bind "$dir/etc/hosts-$1" /etc/hosts
+    fi
     share_folders
     echo "$outer_pid" >"$dir/$1.host"
     while :; do

@@ -12,6 +12,7 @@ from hardy.launch.exits import exit_on_error
 COMMANDS = {
     "run": "launch a script, and restart it when a rank is lost",
     "submit": "queue a job on SLURM or Grid Engine that requeues itself",
+    "doctor": "check what a long job depends on, here or on all of a job's nodes",
     "status": "say how a run, or a folder of runs, is doing",
     "events": "list what happened to a run",
     "stop": "ask a run to save and stop",

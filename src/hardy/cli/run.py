@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from hardy.cluster import use_granted_gpus
 from hardy.launch.event_loop import EventLoop, import_torch
 from hardy.launch.flags import parse_flags
 from hardy.launch.forkserver.client import ForkServer
@@ -18,6 +19,7 @@ from hardy.system import require_linux
 def main(argv: Sequence[str]) -> int:
     started = time.time()
     require_linux("hardy run", "Start one process with 'python train.py': it resumes by itself.")
+    use_granted_gpus(lambda: import_torch().cuda.device_count())
     flags = parse_flags(argv)
     with (
         closing(EventLoop(flags.extra_signals)) as event_loop,

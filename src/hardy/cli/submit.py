@@ -4,18 +4,21 @@ import argparse
 import math
 import os
 import re
+import secrets
 import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from hardy.doctor.folder import quick_checks
 from hardy.durations import parse_duration
 from hardy.errors import UsageError
 from hardy.launch.flags import build_parser
 from hardy.launch.requeue import MAX_IDLE_REQUEUES
 from hardy.launch.schedulers import sge, slurm
 from hardy.launch.schedulers.script import JobRequest
+from hardy.reporting.console import say
 from hardy.text import printable
 
 _SCHEDULERS = {"slurm": slurm, "sge": sge}
@@ -33,20 +36,32 @@ def main(argv: Sequence[str]) -> int:
         return 0
     if not arguments.module:
         _check_compiles(arguments.command[0], request)
-    kept = _make_job_folder()
-    job = scheduler.submit(request, text)
-    print(job, flush=True)
-    copy = kept / f"{request.name}-{job}.sh"
-    copy.touch(mode=0o700)  # Arguments may hold credentials.
-    copy.write_bytes(os.fsencode(text))
+    draft = _make_job_folder() / f"{request.name}-{secrets.token_hex(6)}.sh"  # A name to find the job by.
+    for finding in quick_checks(_run_dir(arguments.command)):
+        say(f"WARNING: {finding.text} {finding.fix}")
+    try:
+        draft.touch(mode=0o700)  # Arguments may hold credentials.
+        draft.write_bytes(os.fsencode(text))
+        job = scheduler.submit(request, draft)
+        print(job, flush=True)
+        copy = draft.rename(draft.with_name(f"{request.name}-{job}.sh"))
+    finally:
+        draft.unlink(missing_ok=True)
+    how, cancel = scheduler.after_submitting(job)
     summary = [
-        f"hardy: submitted job {job}. It requeues itself until the run has finished.",
+        f"hardy: submitted job {job}. {how} until the run has finished.",
         f"  log:    {scheduler.log_name(request, job) or 'where your --option puts it'}",
         f"  script: {copy}",
-        f"  cancel: {scheduler.CANCEL_COMMAND} {job}",
+        f"  cancel: {cancel}",
     ]
     print(printable("\n".join(summary)), file=sys.stderr)
     return 0
+
+
+def _run_dir(command: Sequence[str]) -> str:
+    """The run folder, if the command names it plainly. Otherwise this folder, which holds the default one."""
+    named = [word.partition("=")[2] for word in command if word.startswith("trainer.run_dir=")]
+    return named[-1] if named and not re.search(r"\$|://", named[-1]) else "."
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -66,7 +81,7 @@ def _add_options(parser: argparse.ArgumentParser, scheduler: str) -> None:
     add("--nodes", "--nnodes", type=_count, default=1, metavar="N", help="default: 1")
     add("--nproc-per-node", type=_count, metavar="N", help="ranks on each node; default: one a GPU, or 1")
     add("--gpus-per-node", type=_count, default=0, metavar="N", help="default: none")
-    add("--cpus-per-rank", type=_count, metavar="N", help="for a rank and its loader workers; default: 1")
+    add("--cpus-per-rank", type=_count, metavar="N", help="for a rank and its loader workers")
     add("--time", metavar="DURATION", help="the limit of each allocation, such as 4h or 12:00:00")
     add("--partition", "--queue", dest="queue", metavar="NAME", help="default: the cluster's")
     add("--account", metavar="NAME", help="the account to charge")

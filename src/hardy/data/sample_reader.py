@@ -200,7 +200,9 @@ class SampleReader:
         if all(error.offset in task.doubtful for error in errors):
             # Leaving them out here spares the training thread a second request.
             kept = task.offsets_without(errors)
-            reply = self._batch(task.only(kept, task.mode), [samples[o] for o in kept], mark) if kept else Reply()
+            reply = (
+                self._batch(task.only(kept, task.mode), [samples[o] for o in kept], mark) if kept else Reply()
+            )
             return reply._replace(left_out=errors)
         if task.mode is Mode.LOAD and not together:
             self._hold(task, samples)

@@ -3,17 +3,26 @@
 import os
 import re
 import socket
+import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
+import psutil
 import torch
 
 from hardy.cluster import node_name
 from hardy.errors import Interrupted, UsageError
 from hardy.launch import protocol
 from hardy.launch.schedulers.job_files import faulty_nodes, give_up_node
+from hardy.system import is_interactive
 
 _INTERACTIVE_STEP = 0xFFFFFFF0  # SLURM numbers its batch, extern and interactive steps from here.
+_MPI_VARIABLES = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+_OPEN_MPI, _MVAPICH = ([f"{own}_COMM_WORLD_{name}" for name in _MPI_VARIABLES] for own in ("OMPI", "MV2"))
+_PMI = ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"]
+"""The last two are MPICH's and Intel MPI's. srun may set the first two as well."""
+_SHELL = re.compile(r"(.*/|-)?(ba|da|z|k|t?c|fi)?sh( (-[il]+|--\w+))*")
 _LOST_GPU = "There were enough before the restart, so a GPU has failed."
 
 
@@ -44,8 +53,12 @@ def find_placement(env: Mapping[str, str] = os.environ) -> RankInfo:
     try:
         if "RANK" in env and "WORLD_SIZE" in env:
             found = _from_torchrun(env)
-        elif "SLURM_STEP_NUM_TASKS" in env and 0 <= int(env["SLURM_STEP_ID"]) < _INTERACTIVE_STEP:
-            found = _from_srun(env)
+        elif names := next((names for names in (_OPEN_MPI, _MVAPICH, _PMI) if names[2] in env), None):
+            found = _from_mpirun(env, *names)  # Before srun, which starts mpirun's daemons.
+        elif "SLURM_STEP_NUM_TASKS" in env:
+            found = RankInfo() if _is_typed_in_allocation(env) else _from_srun(env)
+        elif int(env.get("PMI_SIZE", 1)) > 1:
+            found = _from_mpirun(env, *_PMI)
         else:
             return RankInfo()
     except KeyError as error:
@@ -58,7 +71,7 @@ def find_placement(env: Mapping[str, str] = os.environ) -> RankInfo:
         problem = f"rank {found.rank} is not among {found.world_size} ranks"
     raise UsageError(
         f"The launcher's environment variables are inconsistent: {problem}. Start the script with "
-        "'hardy run', torchrun or srun, or unset RANK and WORLD_SIZE to run one process."
+        "'hardy run', torchrun, srun or mpirun, or unset RANK and WORLD_SIZE to run one process."
     )
 
 
@@ -69,13 +82,44 @@ def _from_torchrun(env: Mapping[str, str]) -> RankInfo:
     return RankInfo("torchrun", rank, size, local_rank, int(env.get("LOCAL_WORLD_SIZE", 1)), host, port)
 
 
+def _from_mpirun(env: Mapping[str, str], rank: str, size: str, local_rank: str, local_size: str) -> RankInfo:
+    """The arguments name the variables."""
+    local = int(env.get(local_rank, 0)), int(env.get(local_size, 1))
+    place = RankInfo("mpirun", int(env[rank]), int(env[size]), *local)
+    if not place.on_one_node and "MASTER_ADDR" not in env:
+        raise UsageError(
+            "mpirun does not tell the ranks where rank 0 is. Name its host, the first in the list: "
+            "add '-x MASTER_ADDR=HOST' for Open MPI, or '-genv MASTER_ADDR HOST' for MPICH or Intel MPI."
+        )
+    port = _port_for(zlib.crc32(env.get("PMIX_NAMESPACE", "").encode()))
+    return replace(
+        place, master_host=env.get("MASTER_ADDR", "localhost"), master_port=int(env.get("MASTER_PORT", port))
+    )
+
+
+def _port_for(job: int) -> int:
+    """Below the ports that the kernel hands out, and different for jobs that share a node."""
+    return 20000 + job % 9000
+
+
+def _is_typed_in_allocation(env: Mapping[str, str]) -> bool:
+    """Whether SLURM's variables are those of a batch script or a terminal, so that no other task runs this."""
+    if not 0 <= int(env["SLURM_STEP_ID"]) < _INTERACTIVE_STEP:
+        return True
+    if "SLURM_PTY_PORT" not in env:
+        return False
+    with suppress(psutil.Error):  # `srun --pty python train.py` does start every rank.
+        task = " ".join(psutil.Process(int(env["SLURM_TASK_PID"])).cmdline())
+        return is_interactive() or bool(_SHELL.fullmatch(task))
+    return False
+
+
 def _from_srun(env: Mapping[str, str]) -> RankInfo:
     tasks_by_node = []
     for part in env["SLURM_STEP_TASKS_PER_NODE"].split(","):  # Such as "4(x2),3".
         count, _, repeats = part.rstrip(")").partition("(x")
         tasks_by_node += [int(count)] * int(repeats or 1)
-    # Below the ports that the kernel hands out, and different for jobs and steps that share a node.
-    port = 20000 + (int(env["SLURM_JOB_ID"]) * 37 + int(env["SLURM_STEP_ID"])) % 9000
+    port = _port_for(int(env["SLURM_JOB_ID"]) * 37 + int(env["SLURM_STEP_ID"]))
     return RankInfo(
         launcher="srun",
         rank=int(env["SLURM_PROCID"]),

@@ -8,7 +8,7 @@ from hardy.callbacks import Hook
 from hardy.checkpoint.catalog import Catalog, locate
 from hardy.checkpoint.saver import Saver
 from hardy.checkpoint.schedule import SaveSchedule
-from hardy.cluster import node_name
+from hardy.cluster import cores_on_node, node_name
 from hardy.data.batch import Unit
 from hardy.data.sources import BatchSources
 from hardy.data.stream_reader import keeps_own_state
@@ -292,6 +292,13 @@ def _start(spec: TrainerSpec, built: Built, run: OwnedRun, session: Session) -> 
     assert built.train_source is not None
     layout, names = built.train_source.layout, state.attributes.names()
     for warning in unused_settings(context.settings, layout, names, validates=bool(built.val_sources)):
+        context.recorder.record(notice(warning))
+    workers, cores = getattr(built.train_loader, "num_workers", 0) * session.place.local_size, cores_on_node()
+    if cores and workers > cores:
+        warning = (
+            f"WARNING: {workers} loader workers share the {cores} core(s) that the job has on {node_name()}. "
+            "Ask for more with 'hardy submit --cpus-per-rank', or lower num_workers."
+        )
         context.recorder.record(notice(warning))
     state.metrics.pool()
     context.peers.run_on_all("savable", state.capture)

@@ -158,7 +158,8 @@ class Session:
         return result
 
     def _make_strategy(self) -> Strategy:
-        self._groups = groups = ProcessGroups(self.context.device, self.context.peers, self.channel.store)
+        device, peers, channel = self.context.device, self.context.peers, self.channel
+        self._groups = groups = ProcessGroups(device, peers, channel.store, channel.own_addresses)
         self._gpu.open(groups.own)
         return Strategy() if groups.own is None else DDPStrategy(self.context, groups.own, self._gpu)
 

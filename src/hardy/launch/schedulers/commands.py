@@ -3,16 +3,27 @@
 import os
 import re
 import subprocess
+from collections.abc import Callable
 
 from hardy.errors import Failed, UsageError
+from hardy.reporting.console import say
+from hardy.retry import attempts
 
-_ANSWER_SECONDS = 120
+PATIENCE = 120.0
+"""Seconds for which a scheduler that does not answer is asked again."""
+_ANSWER_SECONDS = 30
+_REFUSALS_BELIEVED = 3
+_UNREACHABLE = re.compile(
+    r"timed out|timeout|unable to (contact|send message)|connection (refused|reset|failure)|temporarily"
+    r"|zero bytes|standby mode|commlib|gdi request",
+    re.IGNORECASE,
+)
 # A job that is submitted from inside another must not take over its identity, limits or ranks.
 _OF_THE_SURROUNDING_JOB = re.compile(
     r"SLURM_(?!CONF$|CONF_SERVER$|JWT$|CLUSTERS$|TIME_FORMAT$).*|SLURMD_.*|SRUN_CPUS_PER_TASK|PMIX?_.*"
-    r"|JOB_ID|RESTARTED|SGE_TASK_.*|PE|PE_HOSTFILE|NSLOTS|NHOSTS|CUDA_VISIBLE_DEVICES"
+    r"|JOB_ID|RESTARTED|SGE_TASK_.*|PE|PE_HOSTFILE|NSLOTS|NHOSTS|SGE_HGR_.*|CUDA_VISIBLE_DEVICES"
     r"|TORCHELASTIC_.*|(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
-    r"|HARDY_(DEADLINE|RUN_DIR_FILE|REPORT_DIR)"
+    r"|HARDY_(DEADLINE|FIRST_JOB|RUN_DIR_FILE|REPORT_DIR)"
 )
 
 
@@ -26,17 +37,51 @@ def job_environment() -> dict[str, str]:
     }
 
 
-def call(*command: str, script: str = "") -> str:
-    """The command's output. A refusal is an error, in the scheduler's own words."""
+class Refused(UsageError):
+    """The scheduler has answered, with an error."""
+
+
+class NoAnswer(Failed):
+    pass
+
+
+def call(
+    *command: str,
+    patience: float = PATIENCE,
+    may_be_empty: bool = False,
+    find_effect: Callable[[], str] = str,
+) -> str:
+    """The command's output. A refusal is an error, in the scheduler's own words.
+
+    A command that seems to fail may have worked. `find_effect` then gives what it would have printed.
+    """
+    refusals = 0
+    for attempt in attempts(patience, delay=0.05, max_delay=10.0):
+        try:
+            return _call_once(command, min(_ANSWER_SECONDS, patience), may_be_empty)
+        except Refused as error:
+            if (refusals := refusals + 1) == _REFUSALS_BELIEVED:  # Not every outage is in known words.
+                raise
+            problem = str(error)
+        except NoAnswer as error:
+            problem = str(error)
+            if attempt == _REFUSALS_BELIEVED:
+                say(f"{problem}\n  Trying again.")
+        if effect := find_effect():
+            return effect
+    raise NoAnswer(f"{problem}\n  Try again when the scheduler is back, and look at the queue first.")
+
+
+def _call_once(command: tuple[str, ...], timeout: float, may_be_empty: bool) -> str:
     try:
         done = subprocess.run(
             command,
-            input=script,
+            stdin=subprocess.DEVNULL,
             env=job_environment(),
             capture_output=True,
             text=True,
             errors="surrogateescape",
-            timeout=_ANSWER_SECONDS,
+            timeout=timeout,
         )
     except FileNotFoundError:
         raise UsageError(
@@ -44,10 +89,10 @@ def call(*command: str, script: str = "") -> str:
             "or add --print to see the job script."
         ) from None
     except subprocess.TimeoutExpired:
-        raise Failed(
-            f"{command[0]} gave no answer in {_ANSWER_SECONDS} s. Look at the queue before you try again."
-        ) from None
-    if done.returncode:
-        said = (done.stderr.strip() or done.stdout.strip()).replace("\n", "\n  ")
-        raise UsageError(f"{command[0]} refused, and nothing was queued:\n  {said}")
-    return done.stdout
+        raise NoAnswer(f"{command[0]} gave no answer in {timeout:.0f} s.") from None
+    if not done.returncode and (may_be_empty or done.stdout.strip()):
+        return done.stdout
+    said = (done.stderr.strip() or done.stdout.strip()).replace("\n", "\n  ")
+    if done.returncode and said and not _UNREACHABLE.search(said):
+        raise Refused(f"{command[0]} refused:\n  {said}")
+    raise NoAnswer(f"{command[0]} gave no answer. {said}".strip())

@@ -36,9 +36,16 @@ class JobRequest:
 
 
 def write_script(
-    request: JobRequest, template: str, directives: Iterable[str], variables: Sequence[str]
+    request: JobRequest,
+    template: str,
+    directives: Iterable[str],
+    variables: Sequence[str],
+    exports: Sequence[str] = (),
 ) -> str:
-    """The directives, the job's values as shell variables, and then a template that only reads them."""
+    """The directives, the job's values as shell variables, and then a template that only reads them.
+
+    `exports` come before the set-up lines, which may change them.
+    """
     # Set-up lines may activate another environment, and a container has its own.
     python = "python3" if request.container or request.setup else sys.executable
     lines = [
@@ -46,21 +53,27 @@ def write_script(
         *directives,
         "",
         f"cd {quote(request.folder)} || exit",
+        *exports,
         *_setup_lines(request),
-        f"python=({_words([*request.container, python])})",
-        f"train=({_words(request.train)})",
+        f"python=({quote_all([*request.container, python])})",
+        f"train=({quote_all(request.train)})",
         *variables,
         f"max_idle_requeues={request.max_idle_requeues}",
         "",
-        (files(__package__) / "templates" / template).read_text(),
+        _template(template),
     ]
     return "\n".join(lines)
+
+
+def _template(name: str) -> str:
+    return (files(__package__) / "templates" / name).read_text()
 
 
 def _setup_lines(request: JobRequest) -> list[str]:
     if not request.setup:
         return []
     return [
+        _template("login.sh").rstrip(),
         f'export PATH={quote(os.path.dirname(sys.executable))}:"$PATH"',
         "# shellcheck disable=SC2320",
         'hardy_check() { (($? == 0)) || { echo "hardy: this set-up command failed: $1" >&2; exit 1; }; }',
@@ -71,7 +84,7 @@ def _setup_lines(request: JobRequest) -> list[str]:
     ]
 
 
-def _words(words: Iterable[str]) -> str:
+def quote_all(words: Iterable[str]) -> str:
     return " ".join(map(quote, words))
 
 

@@ -3,13 +3,14 @@
 import os
 import re
 import shutil
+from contextlib import suppress
+from pathlib import Path
 
 from hardy.errors import UsageError
-from hardy.launch.schedulers.commands import call
+from hardy.launch.schedulers.commands import Refused, call
 from hardy.launch.schedulers.script import JobRequest, quote, write_script
 
 TITLE = "Grid Engine"
-CANCEL_COMMAND = "qdel"
 
 _ARRAY = re.compile(r"(?P<tasks>[1-9]\d*(-\d+(:\d+)?)?)(%(?P<at_once>\d+))?")
 _CONFLICTS = {
@@ -39,9 +40,12 @@ def script(request: JobRequest) -> str:
         f"cpus_per_rank={request.cpus_per_rank or 1}",
         f"time_limit={request.seconds or ''} # h_rt in seconds. If empty, the ranks ask Grid Engine.",
     ]
-    if "LD_LIBRARY_PATH" in os.environ and not request.setup:
-        variables.append(f"export LD_LIBRARY_PATH={quote(os.environ['LD_LIBRARY_PATH'])} # -V may omit this.")
-    return write_script(request, "sge.sh", directives, variables)
+    if request.gpu_resource != "gpu":
+        variables.append(f"export HARDY_GPU_RESOURCE={request.gpu_resource}")
+    exports = []
+    if "LD_LIBRARY_PATH" in os.environ:
+        exports.append(f"export LD_LIBRARY_PATH={quote(os.environ['LD_LIBRARY_PATH'])} # -V may omit this.")
+    return write_script(request, "sge.sh", directives, variables, exports)
 
 
 def _slots(request: JobRequest) -> int:
@@ -86,7 +90,9 @@ def _check(request: JobRequest) -> None:
             "Grid Engine counts tasks from 1 and takes one range."
         )
     if _slots(request) > 1 and not request.parallel_environment:
-        known = call("qconf", "-spl").split() if shutil.which("qconf") else []
+        known = []
+        with suppress(UsageError):  # There is no qconf, or no environment.
+            known = call("qconf", "-spl").split()
         choice = f"This cluster has: {', '.join(known)}." if known else "'qconf -spl' lists them."
         raise UsageError(
             f"A job of {_slots(request)} slots needs a parallel environment: add --pe NAME. {choice}"
@@ -99,13 +105,29 @@ def _check(request: JobRequest) -> None:
             raise UsageError(f"--time and --option '{option}' both set the time limit. Keep one of them.")
 
 
-def submit(request: JobRequest, text: str) -> str:
+def submit(request: JobRequest, file: Path) -> str:
     """Queue the job, and return its number."""
     if request.nodes > 1 and request.parallel_environment:
         _check_spans_hosts(request.parallel_environment)
     # With -w e, a job that no queue could ever run is refused instead of pending for ever.
     verify = [] if any(re.search(r"(^|\s)-w\s", option) for option in request.options) else ["-w", "e"]
-    return call("qsub", "-terse", *verify, script=text).split()[-1].partition(".")[0]
+    if request.gpus_per_node:  # -V would pass on this machine's.
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    answer = call("qsub", "-terse", *verify, str(file), find_effect=lambda: _find_job(file))
+    return answer.split()[-1].partition(".")[0]
+
+
+def _find_job(file: Path) -> str:
+    with suppress(Refused):  # There is no job at all.
+        for details in call("qstat", "-j", "*").split("job_number:")[1:]:
+            if file.name in details:
+                return details.split()[0]
+    return ""
+
+
+def after_submitting(job: str) -> tuple[str, str]:
+    """How the job goes on, and how to cancel it."""
+    return "It reschedules itself", f"qdel {job}"
 
 
 def _check_spans_hosts(environment: str) -> None:

@@ -1,14 +1,17 @@
 """Writing and submitting a job for SLURM."""
 
 import math
+import os
 import re
+import shlex
+from contextlib import suppress
+from pathlib import Path
 
-from hardy.errors import UsageError
+from hardy.errors import HardyError, UsageError
 from hardy.launch.schedulers.commands import call
-from hardy.launch.schedulers.script import JobRequest, write_script
+from hardy.launch.schedulers.script import JobRequest, quote_all, write_script
 
 TITLE = "SLURM"
-CANCEL_COMMAND = "scancel"
 
 _ARRAY = re.compile(r"\d+(-\d+(:\d+)?)?(,\d+(-\d+(:\d+)?)?)*(%\d+)?")
 _CONFLICTS = {
@@ -19,12 +22,19 @@ _CONFLICTS = {
 
 def script(request: JobRequest) -> str:
     _check(request)
-    cpus = request.ranks_per_node * (request.cpus_per_rank or 1)
+    variables = [f"ranks_per_node={request.ranks_per_node}", f"options=({quote_all(_option_words(request))})"]
+    return write_script(request, "slurm.sh", [f"#SBATCH {option}" for option in _options(request)], variables)
+
+
+def _options(request: JobRequest) -> list[str]:
+    # --cpus-per-task would turn off the site's default for each GPU, and sbatch refuses it with --cpus-per-gpu.
+    is_left_to_site = request.gpus_per_node or _has_option(request, r"--(cpus-per-gpu|gpus)|--gres[= ]gpu|-G")
+    cpus_option = "mincpus" if is_left_to_site and not request.cpus_per_rank else "cpus-per-task"
     values = {
         "job-name": request.name,
         "nodes": request.nodes,
         "ntasks-per-node": 1,
-        "cpus-per-task": cpus,
+        cpus_option: request.ranks_per_node * (request.cpus_per_rank or 1),
         "gres": request.gpus_per_node and f"gpu:{request.gpus_per_node}",
         "time": request.seconds and "{}:{:02}:00".format(*divmod(math.ceil(request.seconds / 60), 60)),
         "partition": request.queue,
@@ -33,13 +43,19 @@ def script(request: JobRequest) -> str:
         "output": "%x-%A_%a.out" if request.array else "%x-%j.out",
         "open-mode": "append",
     }
-    options = [
-        *(f"--{name}={value}" for name, value in values.items() if value),
-        "--requeue",
-        *request.options,
-    ]
-    directives = [f"#SBATCH {option}" for option in options]
-    return write_script(request, "slurm.sh", directives, [f"ranks_per_node={request.ranks_per_node}"])
+    return [*(f"--{name}={value}" for name, value in values.items() if value), "--requeue", *request.options]
+
+
+def _option_words(request: JobRequest) -> list[str]:
+    """The directives again, for sbatch's command line. Only there do they beat SBATCH_ACCOUNT and the like."""
+    try:
+        return [word for option in _options(request) for word in shlex.split(option, comments=True)]
+    except ValueError as error:
+        raise UsageError(f"An --option cannot be split into words: {error}.") from None
+
+
+def _has_option(request: JobRequest, pattern: str) -> bool:
+    return any(re.search(rf"(^|\s)({pattern})", option) for option in request.options)
 
 
 def _check(request: JobRequest) -> None:
@@ -58,23 +74,48 @@ def _check(request: JobRequest) -> None:
                 raise UsageError(f"Leave out --option '{option}': {why}.")
 
 
-def submit(request: JobRequest, text: str) -> str:
+def submit(request: JobRequest, file: Path) -> str:
     """Queue the job, and return its number."""
     # sbatch alone accepts a job that exceeds its partition's limits, and leaves it pending for ever.
     _check_partition_limits(request)
-    return call("sbatch", "--parsable", script=text).split()[-1].partition(";")[0]
+    answer = call(
+        "sbatch", "--parsable", *_option_words(request), str(file), find_effect=lambda: _find_job(file)
+    )
+    return answer.split()[-1].partition(";")[0]
+
+
+def _find_job(file: Path) -> str:
+    listing = call(
+        "squeue", f"--user={os.getuid()}", "--states=all", "--format=%F %o"
+    )  # Its header is never empty.
+    return next((line.split()[0] for line in listing.splitlines() if line.endswith(file.name)), "")
+
+
+def can_requeue(job: str, patience: float = 10.0) -> bool:
+    """A site may turn it off without a word, whatever the job asks for."""
+    asked = ("--noheader", f"--jobs={job}", "--states=all", "--Format=Requeue")
+    return call("squeue", *asked, patience=patience).split()[0] != "0"
+
+
+def after_submitting(job: str) -> tuple[str, str]:
+    """How the job goes on, and how to cancel it."""
+    with suppress(HardyError):  # The job asks again.
+        if not can_requeue(job):
+            how = "This cluster does not requeue jobs, so each one submits the next"
+            return how, f"scancel {job}, or the job that has taken its place"
+    return "It requeues itself", f"scancel {job}"
 
 
 def _check_partition_limits(request: JobRequest) -> None:
-    if any(
-        re.search(r"(^|\s)(--(qos|partition|clusters|reservation|time)\b|-[qpMt])", o)
-        for o in request.options
-    ):
+    if _has_option(request, r"--(qos|partition|clusters|reservation|time)\b|-[qpMt]"):
         return  # These choose or lift the limits.
+    if os.environ.keys() & {"SBATCH_QOS", "SBATCH_RESERVATION", "SBATCH_CLUSTERS"}:
+        return
+    queue = request.queue or os.environ.get("SBATCH_PARTITION")
     for line in call("scontrol", "--oneliner", "show", "partition").splitlines():
         found = dict(re.findall(r"(\w+)=(\S+)", line))
         name = found.get("PartitionName")
-        if not (name == request.queue if request.queue else found.get("Default") == "YES"):
+        if not (name == queue if queue else found.get("Default") == "YES"):
             continue
         limit = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):\d+", found.get("MaxTime", ""))
         if limit and request.seconds:
@@ -90,6 +131,6 @@ def _check_partition_limits(request: JobRequest) -> None:
 
 
 def log_name(request: JobRequest, job: str) -> str | None:
-    if any(re.search(r"(^|\s)(--(output|chdir|job-name)|-[oDJ])", option) for option in request.options):
+    if _has_option(request, r"--(output|chdir|job-name)|-[oDJ]"):
         return None
     return f"{request.name}-{job}{'_TASK' if request.array else ''}.out"

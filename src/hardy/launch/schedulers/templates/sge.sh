@@ -3,6 +3,14 @@ set +eu +o pipefail # The job must outlive its ranks to requeue itself.
 task=${SGE_TASK_ID#undefined}
 job=$JOB_ID${task:+.$task}
 trap '' USR1 USR2 # Grid Engine's warnings are for the ranks, and would end this script and qrsh.
+say() { echo "hardy: $*" >&2; }
+# Any call to Grid Engine may fail, hang or print nothing.
+ask() {
+    for pause in 0 0 0 0 1 1 2 4; do
+        sleep $pause && text=$(timeout $((5 + 5 * pause)) "$@") && [[ $text ]] && echo "$text" && return
+    done
+    ! say "Grid Engine keeps failing: $*"
+}
 
 # Exit 99 reschedules only before h_rt. So the ranks save and exit early, and are killed if they do not.
 unset HARDY_DEADLINE
@@ -32,8 +40,13 @@ guard='trap "" USR1 USR2; "$@" & cat <&0 & wait -n; kill -KILL $(jobs -p) 2>/dev
 exec 9< <(exec sleep infinity)
 input=$!
 for host in "${hosts[@]:1}"; do
-    qrsh -inherit -V -cwd -noshell "${host% *}" bash -c "$guard" guard \
-        "${run[@]}" --nproc-per-node="${host#* }" "${train[@]}" <&9 &
+    for pause in 0 1 1 2 4 8 15 30; do
+        sleep $pause
+        kill -0 $input 2>/dev/null || break
+        # This host's GPUs may be another job's there.
+        env -u CUDA_VISIBLE_DEVICES -u "SGE_HGR_${HARDY_GPU_RESOURCE:-gpu}" qrsh -inherit -V -cwd -noshell "${host% *}" \
+            bash -c "$guard" guard "${run[@]}" --nproc-per-node="${host#* }" "${train[@]}" && break
+    done <&9 &
 done
 timeout --foreground --signal=KILL "$patience" "${run[@]}" --nproc-per-node="${hosts[0]#* }" "${train[@]}"
 code=$?
@@ -47,14 +60,22 @@ await_hosts $((${margin:-60} / 6 + 1))
 failing=$("${python[@]}" -m hardy.launch.requeue --max-idle="$max_idle_requeues" "$code")
 code=$?
 ((code == 75)) || exit $code
-if [[ $failing ]]; then
+if [[ $failing ]] && details=$(ask qstat -j "$JOB_ID"); then
     # qalter replaces all resource requests. With -w e it refuses a list that no host could meet.
-    asked=$(qstat -j "$JOB_ID" | sed -n 's/^hard resource_list: *//p')
+    asked=$(sed -n 's/^hard resource_list: *//p' <<<"$details")
     wanted=$(grep -oP '(^|,)hostname=\K[^,]*' <<<"$asked")
     others=$(sed -E 's/(^|,)hostname=[^,]*//; s/^,//' <<<"$asked")
-    qalter -w e -l "${others:+$others,}hostname=${wanted:+($wanted)&}!(${failing//,/|})" "$JOB_ID"
+    ask qalter -w e -l "${others:+$others,}hostname=${wanted:+($wanted)&}!(${failing//,/|})" "$JOB_ID"
 fi
-echo "hardy: rescheduling job $job" >&2
-# After exit 99 alone, Grid Engine 8.1 never lets the job use its other hosts again.
-((${NQUEUES:-1} == 1)) || qmod -rj "$job"
+say "rescheduling job $job"
+# After exit 99 alone, Grid Engine 8.1 never lets the job use its other hosts again. And a site may forbid it.
+if ((${NQUEUES:-1} > 1)) || ask qconf -sconf | grep -qiE 'FORBID_RESCHEDULE=(true|1)'; then
+    # A call that seems to fail may have worked, and another would hit the job's next start.
+    started() { ask qstat -u "$USER" | grep -E "^ *$JOB_ID ${task:+.* $task *$}" | awk '{ print $6, $7, $8 }'; }
+    before=$(started)
+    for _ in {1..8}; do
+        timeout 10 qmod -rj "$job" | grep Pushed || [[ $(started) != "$before" ]] && exit 99
+    done
+    say "qmod keeps failing. If job $job does not run again, delete it and submit it again."
+fi
 exit 99

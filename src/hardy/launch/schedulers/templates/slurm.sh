@@ -1,39 +1,98 @@
 # From here on, nothing depends on the job.
 set +eu +o pipefail # The job must outlive its ranks to requeue itself.
-job=$SLURM_JOB_ID
+trap 'signalled=1; kill -USR1 $step 2>/dev/null' TERM USR1 USR2
+job=$SLURM_JOB_ID restarts=${SLURM_RESTART_COUNT:-0} signalled="" step="" next=""
 [[ -z $SLURM_ARRAY_TASK_ID ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
-ask() { SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$job" --states=all --format="$1"; }
+say() { echo "hardy: $*" >&2; }
 
-# The ranks save and exit 75 before the deadline, and note in this file where their run folder is.
-HARDY_DEADLINE=$(ask %e)
-export HARDY_DEADLINE HARDY_RUN_DIR_FILE=$PWD/.hardy/slurm-$job.run
-mkdir -p .hardy && : >"$HARDY_RUN_DIR_FILE" || exit
+# Any call to SLURM may fail, hang or print nothing.
+retry() {
+    local pause
+    for pause in 0 0 0 0 1 1 1 2 4 8 15 30; do sleep $pause && "$@" && return; done
+    ! say "SLURM keeps failing: $*"
+}
+# shellcheck disable=SC2317
+answer() { text=$(timeout $((10 + 3 * pause)) "$@") && [[ $text ]] && echo "$text"; }
+ask() { SLURM_TIME_FORMAT=%s retry answer squeue --noheader --jobs="$job" --states=all "$@"; }
+# A job that SLURM is ending reads COMPLETING. Only its reason or a time of preemption tells that from scancel.
+read_state() {
+    trap '' TERM
+    case $(ask -O RestartCnt:/,State:/,Reason:/,PreemptTime:) in
+    "") echo unknown ;;
+    "$restarts"/*/TimeLimit/* | "$restarts"/*/NodeDown/* | "$restarts"/COMPLETING/*[0-9]) echo ending ;;
+    "$restarts"/COMPLETING/* | "$restarts"/CANCELLED/*) echo cancelled ;;
+    "$restarts"/*) echo running ;;
+    *) echo requeued ;;
+    esac
+}
 
-# The launcher restarts crashed ranks, but gives up the allocation if one node is to blame twice.
-SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \
-    --export=ALL --kill-on-bad-exit=0 --wait=0 \
-    "${python[@]}" -m hardy run --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$ranks_per_node" \
-    --rdzv-backend=c10d --rdzv-endpoint="$HOSTNAME:$((20000 + SLURM_JOB_ID % 10000))" \
-    --rdzv-id="$job.${SLURM_RESTART_COUNT:-0}" --max-crashes-per-host=2 "${train[@]}" &
-step=$!
-trap 'kill -USR1 $step 2>/dev/null' TERM USR1 USR2
-# Past the time limit, SLURM kills this script within seconds. So requeue first, and wait afterwards.
-while kill -0 $step 2>/dev/null && [[ $(ask %r) != TimeLimit ]]; do wait $step; done
+# The ranks note in this file where their run folder is.
+export HARDY_RUN_DIR_FILE=$PWD/.hardy/slurm-${HARDY_FIRST_JOB:-$job}.run
+# Where a job cannot be requeued, it submits the next. That one runs only if this file names it.
+next_file=$HARDY_RUN_DIR_FILE.next
+if [[ $HARDY_FIRST_JOB && $(cat "$next_file" 2>/dev/null) != "$SLURM_JOB_ID" ]]; then
+    say "job $job is not needed" && exit 0
+fi
+submit_next() {
+    same=$(ask -o '--nodes=%D --partition=%P --account=%a --time=%l --exclude=%x') || return
+    read -ra same <<<"${same/--account=(null)/}"
+    log=$(readlink /proc/$$/fd/1)
+    next=$(HARDY_FIRST_JOB=${HARDY_FIRST_JOB:-$job} retry answer sbatch --parsable "${options[@]}" "${same[@]}" \
+        ${SLURM_ARRAY_TASK_ID:+--array=$SLURM_ARRAY_TASK_ID} --dependency="afterany:$job" --export=ALL \
+        --output="${log//%/%%}" "$0" "$@") || return
+    next=${next##*$'\n'} && next=${next%;*} && echo "$next" >"$next_file" &&
+        say "job $job cannot be requeued, so job $next is queued to follow it"
+}
+end() {
+    [[ -z $next ]] || { rm -f "$next_file" && retry timeout 10 scancel "$next"; }
+    exit "$1"
+}
+started=$HARDY_RUN_DIR_FILE.started
+mkdir -p .hardy && : >"$HARDY_RUN_DIR_FILE" && : >"$started" || exit
+[[ $(ask -O Requeue:) != 0 ]] || submit_next "$@" # Now, since a job whose node fails gets no last word.
+
+# The ranks save and exit 75 before the deadline. The launcher restarts those that crash, but gives up the
+# allocation if one node is to blame twice.
+HARDY_DEADLINE=$(ask -o %e)
+export HARDY_DEADLINE ${SLURM_CPUS_PER_TASK:+SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK}
+# shellcheck disable=SC2317
+run_ranks() {
+    [[ -z $signalled ]] || return 0
+    # shellcheck disable=SC2016 # The file tells a failure of srun from one of the script.
+    srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --export=ALL --kill-on-bad-exit=0 --wait=0 \
+        bash -c 'echo >>"$0"; exec "$@"' "$started" \
+        "${python[@]}" -m hardy run --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$ranks_per_node" \
+        --rdzv-backend=c10d --rdzv-endpoint="$HOSTNAME:$((20000 + SLURM_JOB_ID % 10000))" \
+        --rdzv-id="$job.$restarts" --max-crashes-per-host=2 "${train[@]}" &
+    step=$!
+    # Once a job is ending, SLURM kills this script within seconds. So requeue first, and wait afterwards.
+    while wait "$step"; kill -0 "$step" 2>/dev/null; do
+        case $(read_state) in ending | cancelled) return 0 ;; esac
+    done
+    [[ -s $started ]] && { wait "$step"; code=$?; }
+}
+code=75
+retry run_ranks
 trap '' TERM USR1 USR2
 trap wait EXIT
-if kill -0 $step 2>/dev/null; then code=75; else wait $step; code=$?; fi
+rm -f "$started"
 
 # This reads the run's status, exits 75 if the job should run again, and prints the nodes to avoid.
 failing=$("${python[@]}" -m hardy.launch.requeue --max-idle="$max_idle_requeues" "$code")
 code=$?
-((code == 75)) || exit $code
-# A job in any other state was cancelled, or SLURM has requeued it already.
-[[ $(ask %T/%r) =~ ^RUNNING/|/TimeLimit$ ]] || exit 75
-echo "hardy: requeueing job $job" >&2
-scontrol requeue "$job" || exit
-if [[ $failing && -z $(ask %n) ]]; then
-    exclude=$(scontrol show hostnames "$failing,$(ask %x)")
-    others=$(sinfo --noheader --Node --partition="$SLURM_JOB_PARTITION" --format=%N | grep -cvxF "$exclude")
-    ((others < SLURM_JOB_NUM_NODES)) || scontrol update JobId="$job" ExcNodeList="${exclude//$'\n'/,}"
+((code == 75)) || end $code
+for _ in {1..10}; do
+    state=$(read_state)
+    [[ $state != cancelled ]] || { say "job $job was cancelled, so it ends here" && end 75; }
+    [[ $state != requeued && -z $next ]] || break
+    [[ $state == unknown ]] || { say "requeueing job $job" && timeout 10 scontrol requeue "$job"; }
+done
+if [[ $state != requeued && -z $next ]] && ! submit_next "$@"; then
+    say "job $job can neither be requeued nor submit the next, so the run stops here. Submit it again." && exit 75
+fi
+if [[ $failing && $(ask -o ,%n) == , ]] && exclude=$(retry answer scontrol show hostnames "$failing$(ask -o ,%x)"); then
+    others=$(retry answer sinfo --noheader --Node --partition="$SLURM_JOB_PARTITION" -o %N | grep -cvxF "$exclude")
+    ((others < SLURM_JOB_NUM_NODES)) ||
+        retry timeout 10 scontrol update JobId="${next:-$job}" ExcNodeList="${exclude//$'\n'/,}"
 fi
 exit 75

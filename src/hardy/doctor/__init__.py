@@ -1,0 +1,1 @@
+"""`hardy doctor`: checks of what a long job depends on."""
