@@ -152,16 +152,14 @@ def report(title: str, history: History) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         run = open_folder(scratch)
         in_new_process(write_run, run, history)
-        everything, usual = median_of(read_everything, run, 1), median_of(restart, run, 5)
-        rows = {
-            "reading every event": everything,
-            "a restart": usual,
-            "the first restart without an index": median_of(restart, run, 1, has_index=False),
-        }
+        usual = median_of(restart, run, 5)
+        rows = {"a restart": usual, "the first without an index": median_of(restart, run, 1, has_index=False)}
+        if history.steps == DAY:  # At ten times that, it takes 6 GB.
+            rows["reading every event"] = median_of(read_everything, run, 1)
     is_met = usual[0] < MOST_SECONDS and usual[1] < MOST_MEGABYTES
     print(f"{title}: under {MOST_SECONDS} s and {MOST_MEGABYTES} MB is {'met' if is_met else 'MISSED'}")
     for name, (seconds, megabytes, size) in rows.items():
-        ratios = f"{seconds / everything[0]:.4f} and {megabytes / everything[1]:.4f} of the first"
+        ratios = f"{seconds / usual[0]:.1f} and {megabytes / usual[1]:.1f} times the first"
         plan = f", a plan of {size / 1000:,.1f} kB" if size else ""
         print(f"  {name:<38}{seconds:8.3f} s {megabytes:6.0f} MB   {ratios}{plan}", flush=True)
 

@@ -10,6 +10,12 @@ from schedulers.scenarios import scenario, undisturbed_weights
 
 RELEASE = "cbbd88b"
 MODULE = 'module() { export SET_UP="$*"; }\nexport CARRIED="from the profile" PATH=/bin\n'
+WAITING_LAUNCHER = """
+[[ $4 == run ]] || exec "$@"
+trap 'exit 75' TERM USR1
+echo "started in $SLURM_JOB_ID"
+while :; do sleep 0.2; done
+"""
 
 
 def journey(cluster, options, interrupt):
@@ -120,6 +126,39 @@ def test_without_requeueing_an_array_task_without_progress_is_given_up(cluster):
     assert (
         cluster.log().count("The script has finished") == cluster.log().count("Giving up: 2 allocations") == 1
     )
+
+
+@scenario("slurm")
+def test_a_job_whose_requeue_is_refused_submits_the_next_and_a_cancel_after_a_preemption_stands(cluster):
+    (cluster.root / "bin").mkdir()
+    (cluster.root / "bin/scontrol").write_text(
+        '#!/bin/sh\n[ "$1" != requeue ] || [ ! -e denied ] || exit 1\nexec /usr/bin/scontrol "$@"'
+    )
+    (cluster.root / "bin/scontrol").chmod(0o755)
+    cluster.env["PATH"] = f"{cluster.root}/bin:{cluster.env['PATH']}"
+    (cluster.folder / "launcher.sh").write_text(WAITING_LAUNCHER)
+    job = cluster.submit("--container=bash launcher.sh", "train.py")
+
+    def start(number):
+        cluster.wait_for(f"start {number}", lambda: len(starts()) == number)
+        return starts()[-1]
+
+    def starts():
+        return re.findall(r"started in (\d+)", cluster.log())
+
+    start(1)
+    cluster.admin("scancel", "--signal=USR1", job)
+    assert start(2) == job
+    cluster.switch_on("denied")
+    cluster.admin("scancel", "--signal=USR1", job)
+    following = start(3)
+    assert following != job
+    cluster.switch_off("denied")
+    cluster.preempt_everything()
+    assert start(4) == following
+    cluster.user("scancel", following)
+    cluster.wait_for_empty_queue()
+    assert len(starts()) == 4 and f"job {following} was cancelled" in cluster.log()
 
 
 @scenario("slurm", SLURM_TEST_GPUS="1")

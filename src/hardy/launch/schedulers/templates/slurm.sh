@@ -1,7 +1,7 @@
 # From here on, nothing depends on the job.
 set +eu +o pipefail # The job must outlive its ranks to requeue itself.
 trap 'signalled=1; kill -USR1 $step 2>/dev/null' TERM USR1 USR2
-job=$SLURM_JOB_ID restarts=${SLURM_RESTART_COUNT:-0} signalled="" step="" next=""
+job=$SLURM_JOB_ID signalled="" step="" next=""
 [[ -z $SLURM_ARRAY_TASK_ID ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
 say() { echo "hardy: $*" >&2; }
 
@@ -49,11 +49,12 @@ end() {
 }
 started=$HARDY_RUN_DIR_FILE.started
 mkdir -p .hardy && : >"$HARDY_RUN_DIR_FILE" && : >"$started" || exit
-[[ $(ask -O Requeue:) != 0 ]] || submit_next "$@" # Now, since a job whose node fails gets no last word.
+IFS=/ read -r can_requeue restarts HARDY_DEADLINE <<<"$(ask -O Requeue:/,RestartCnt:/,EndTime:)"
+: "${restarts:=${SLURM_RESTART_COUNT:-0}}"
+[[ $can_requeue != 0 ]] || submit_next "$@" # Now, since a job whose node fails gets no last word.
 
 # The ranks save and exit 75 before the deadline. The launcher restarts those that crash, but gives up the
 # allocation if one node is to blame twice.
-HARDY_DEADLINE=$(ask -o %e)
 export HARDY_DEADLINE ${SLURM_CPUS_PER_TASK:+SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK}
 # shellcheck disable=SC2317
 run_ranks() {
