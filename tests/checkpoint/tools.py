@@ -75,7 +75,7 @@ def expose_storage():
         setattr(kind, method, exposed)
 
     for kind in (Folder, *Folder.__subclasses__()):
-        for method in ("create", "write", "open", "remove_all"):
+        for method in vars(kind).keys() & {"create", "write", "open", "remove_all"}:
             expose(kind, method)
 
 

@@ -26,9 +26,9 @@ def train(python, folder, *stop):
     return json.loads(done.stdout.splitlines()[-1]), done.stderr  # Some versions of gloo print too.
 
 
-@pytest.mark.parametrize("other", OTHERS or [sys.executable])
+@pytest.mark.parametrize("other", OTHERS)
 def test_a_run_passes_to_another_torch_and_back(tmp_path, other):
-    """Without another, it passes to this one."""
+    """`make test-oldest` gives it another."""
     whole, _ = train(sys.executable, tmp_path / "whole")
     train(sys.executable, tmp_path / "passed", "3")
     _, there = train(other, tmp_path / "passed", "7")

@@ -51,7 +51,7 @@ def journey(cluster, options, interrupt):
     assert (result["set_up"], result["carried"]) == ("load cuda", "from the shell")
 
 
-@scenario("slurm", mostly_waits=True)
+@scenario("slurm")
 def test_the_whole_journey_on_slurm(cluster):
     cluster.env |= {"SBATCH_PARTITION": "high", "SBATCH_ACCOUNT": "old", "SBATCH_NO_REQUEUE": "1"}
     options = ["--partition=low", "--account=lab"]
@@ -66,7 +66,7 @@ def test_the_whole_journey_on_slurm(cluster):
     } <= cluster.failures()
 
 
-@scenario("sge", mostly_waits=True, TEST_HOSTS_LOOPBACK="1")
+@scenario("sge", TEST_HOSTS_LOOPBACK="1")
 def test_the_whole_journey_on_grid_engine(cluster):
     def suspend(job):
         cluster.admin("qmod", "-sj", job)
@@ -79,7 +79,7 @@ def test_the_whole_journey_on_grid_engine(cluster):
     assert {(cluster.folder / f"gpus-of-{rank}").read_text() for rank in (0, 1)} == {"5", "None"}
 
 
-@scenario("slurm", mostly_waits=True, SLURM_TEST_NO_REQUEUE="1", TEST_HOSTS_LOOPBACK="1")
+@scenario("slurm", SLURM_TEST_NO_REQUEUE="1", TEST_HOSTS_LOOPBACK="1")
 def test_two_nodes_finish_exactly_with_failing_commands_no_requeueing_and_loopback_names(cluster):
     assert cluster.admin_on("node2", "getent", "hosts", "node2").startswith("127.0.1.1")
     cluster.make_commands_unreliable()

@@ -14,7 +14,7 @@ def reschedules(cluster):
 def test_two_hosts_pass_a_time_limit_and_a_suspension_exactly(cluster):
     cluster.switch_on("slow")
     cluster.admin("qmod", "-d", "all.q@node3")  # The job has to be let back onto the hosts that it left.
-    job = cluster.submit("--nodes=2", "--pe=mpi", "--time=60s", "train.py", *AWKWARD_ARGUMENTS)
+    job = cluster.submit("--nodes=2", "--pe=mpi", "--time=90s", "train.py", *AWKWARD_ARGUMENTS)
     start = cluster.wait_for_training()
     assert len(set(start["hosts"])) == 2
     assert "wall time" in cluster.end_of(start)["message"]
@@ -58,7 +58,7 @@ def test_the_example_on_one_host_leaves_a_host_that_keeps_crashing(cluster):
     cluster.switch_on("crash-on-node1")
     cluster.make_commands_unreliable()
     cluster.admin("qmod", "-d", "all.q@node2")
-    cluster.user("qsub", "-l", "hostname=node1|node2", EXAMPLES / "sge.sh", "train.py")
+    cluster.user("/usr/bin/qsub", "-l", "hostname=node1|node2", EXAMPLES / "sge.sh", "train.py")
     cluster.wait_for("a reschedule", lambda: reschedules(cluster))
     cluster.admin("qmod", "-e", "all.q@node2")
     cluster.wait_for_empty_queue()
