@@ -45,14 +45,18 @@ def current_job() -> Job | None:
     if "SLURM_JOB_ID" in env:
         array, task = env.get("SLURM_ARRAY_JOB_ID"), env.get("SLURM_ARRAY_TASK_ID") or None
         name = f"{array}_{task}" if array and task else env["SLURM_JOB_ID"]
-        return Job(
-            "slurm", name, env.get("SLURM_RESTART_COUNT", "0") != "0" or "HARDY_FIRST_JOB" in env, task
-        )
+        return Job("slurm", name, env.get("SLURM_RESTART_COUNT", "0") != "0" or "HARDY_LAST_JOB" in env, task)
     if "JOB_ID" in env and "SGE_ROOT" in env:
         task = env["SGE_TASK_ID"] if env.get("SGE_TASK_ID", "").isdigit() else None
         name = f"{env['JOB_ID']}.{task}" if task else env["JOB_ID"]
         return Job("sge", name, env.get("RESTARTED", "0") != "0", task)
     return None
+
+
+def continues_job(job_id: str | None) -> bool:
+    """Whether this job is that one after a requeue, or was submitted by it to follow it."""
+    job = current_job()
+    return job is not None and job.requeued and job_id in (job.id, os.environ.get("HARDY_LAST_JOB", job.id))
 
 
 def node_name() -> str:

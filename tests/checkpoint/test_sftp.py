@@ -123,3 +123,6 @@ def test_a_stalled_server_is_an_outage_and_a_wrong_login_is_not(server):
     with pytest.raises(UsageError, match="FSSPEC_SFTP_PASSWORD") as refusal:
         open_folder(url.replace("@", ":hunter2@"))
     assert "hunter2" not in str(refusal.value)
+    fsspec.config.conf["sftp"]["key_filename"] += "-gone"
+    with pytest.raises(PermissionError, match="key-gone"):
+        open_folder(url).names()

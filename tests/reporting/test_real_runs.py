@@ -114,3 +114,15 @@ def test_the_report_accounts_for_a_run_with_faults(job, status):
     assert "__getitem__" in damaged.traceback
     assert max(step_times_by_rank(events), key=lambda pace: pace.compute / pace.steps).rank == 1
     assert "truncated image" in render(run)
+
+
+@pytest.mark.parametrize(
+    "next_job",
+    [{"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "1"}, {"SLURM_JOB_ID": "8", "HARDY_LAST_JOB": "7"}],
+)
+def test_a_stop_between_allocations_ends_the_job_but_not_a_new_one(job, next_job):
+    env = {"HARDY_DEADLINE": "9e9"}
+    assert job.attempt(1, [send(signal.SIGTERM, step=5)], env=env | {"SLURM_JOB_ID": "7"}).code == 75
+    assert main(["stop", job.run_dir]) == 0
+    assert job.attempt(env=env | next_job).code == 130 and len(job.events("start")) == 1
+    assert job.attempt(env=env | {"SLURM_JOB_ID": "9"}).code == 0

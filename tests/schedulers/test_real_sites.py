@@ -161,6 +161,32 @@ def test_a_job_whose_requeue_is_refused_submits_the_next_and_a_cancel_after_a_pr
     assert len(starts()) == 4 and f"job {following} was cancelled" in cluster.log()
 
 
+@scenario("slurm", SLURM_TEST_NO_REQUEUE="1")
+def test_a_chain_ends_at_a_cancel_that_the_job_could_not_read_and_at_a_cancelled_next_job(cluster):
+    (cluster.folder / "launcher.sh").write_text(WAITING_LAUNCHER)
+    job = cluster.submit("--container=bash launcher.sh", "train.py")
+    cluster.wait_for("the start", lambda: "started in" in cluster.log())
+    node = cluster.admin("squeue", "-h", f"--jobs={job}", "--format=%N").strip()
+    cluster.admin_on(node, "mount", "--bind", "/bin/false", "/usr/bin/squeue")
+    following = cluster.admin("squeue", "-h", "--states=PENDING", "--format=%i").strip()
+    cluster.admin("scontrol", "hold", following)
+    cluster.user("scancel", job)
+    cluster.wait_for(
+        "the kill", lambda: "CANCELLED" in cluster.admin("squeue", "--states=all", "--format=%T")
+    )
+    cluster.admin_on(node, "umount", "--lazy", "/usr/bin/squeue")
+    cluster.admin("scontrol", "release", following)
+    cluster.wait_for_empty_queue()
+    assert cluster.log().count("started in") == 1 and "follows a cancelled one" in cluster.log()
+
+    job = cluster.submit("--container=bash launcher.sh", "train.py")
+    cluster.wait_for("the start", lambda: f"started in {job}" in cluster.log())
+    cluster.user("scancel", "--state=PENDING")
+    cluster.user("scancel", "--signal=USR1", job)
+    cluster.wait_for_empty_queue()
+    assert "is no longer queued" in cluster.log()
+
+
 @scenario("slurm", SLURM_TEST_GPUS="1")
 def test_a_gpu_job_gets_the_sites_cpus_unless_it_asks(cluster):
     (cluster.folder / "cpus.sh").write_text(

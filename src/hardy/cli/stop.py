@@ -30,9 +30,11 @@ def main(argv: Sequence[str]) -> int:
         # Also when it looks dead: its launcher may be about to restart it.
         request_stop(run, overview.launch)
         if overview.state is RunState.INTERRUPTED:
-            job = overview.owner.job
-            queued = f" If job {job} is queued again, cancel it in the scheduler." if job else ""
-            show(f"{run} is not running. If its launcher restarts it, it will stop.{queued}")
+            show(f"{run} is not running. If its launcher restarts it, it will stop.")
+            if job := overview.owner.job:
+                show(
+                    f"So will job {job}, or one that follows it. One that you have submitted since has to be cancelled."
+                )
             return 0
         show(f"Asked {run} to save and stop. Start it again as before to resume.")
         return _wait(run, overview.launch) if args.wait else 0

@@ -35,7 +35,10 @@ def check_scheduler() -> Iterator[Finding]:
     except commands.NoAnswer as error:
         yield problem(TOPIC, str(error).partition("\n")[0], "Try again later, or ask the site.")
     except HardyError as error:
-        fix = "Run this in a job, or set what is missing, as in SBATCH_ACCOUNT=lab."
+        fix = "Run this on a login node, or in a job."
+        fix += " If sbatch needs options, set them as in SBATCH_ACCOUNT=lab." * str(error).startswith(
+            "sbatch"
+        )
         yield warning(TOPIC, f"Requeueing could not be checked. {error}", fix)
 
 

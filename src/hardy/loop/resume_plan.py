@@ -10,6 +10,7 @@ from hardy.checkpoint import manifest
 from hardy.checkpoint.catalog import Catalog, Listing, Name, locate
 from hardy.checkpoint.manifest import Manifest
 from hardy.checkpoint.storage_errors import explain_storage_error, retry_io
+from hardy.cluster import continues_job
 from hardy.config.changes import check_changes
 from hardy.config.loading import Config
 from hardy.data.batch import Layout
@@ -24,7 +25,7 @@ from hardy.rundir.event_index import EventIndex
 from hardy.rundir.events import Event, RollbackEvent, StartEvent
 from hardy.rundir.history import Quarantined, quarantines_in_force, read_attempts, skips_ahead_of
 from hardy.rundir.ownership import Claim
-from hardy.rundir.status import Owner, read_status
+from hardy.rundir.status import Owner, is_stop_requested, read_status
 from hardy.rundir.storage import Folder
 from hardy.text import abbreviate
 
@@ -67,6 +68,7 @@ def acquire_run(run: Folder, config: Config, launcher: LauncherClient) -> Resume
             raise UsageError(f"trainer.run_dir must be a folder, and {run} is a file.")
         last = retry_io(lambda: ownership.wait_until_unowned(run, me, say), timeout, f"read {run}")
         _refuse_restart_after_final_end(run, launcher)
+        retry_io(lambda: _refuse_requeue_after_stop(run), timeout, f"read {run}")
         index = retry_io(lambda: EventIndex(run), timeout, f"read {run}")
         plan = retry_io(lambda: _plan(run, config, last, index), timeout, f"read {run}")
         retry_io(run.require_operations, timeout, f"write to {run}")
@@ -87,6 +89,15 @@ def _refuse_restart_after_final_end(run: Folder, launcher: LauncherClient) -> No
         for kind in (Failed, Stopped):
             if status.state is kind.state:
                 raise kind(f"Not starting again, because the run has {status.state}. See: hardy status {run}")
+
+
+def _refuse_requeue_after_stop(run: Folder) -> None:
+    """Obey a `hardy stop` that came while the job was between allocations."""
+    status = read_status(run)
+    if status is None or status.state not in (RunState.RUNNING, RunState.INTERRUPTED):
+        return
+    if continues_job(status.owner.job) and status.launch and is_stop_requested(run, status.launch):
+        raise Stopped("Stopped by 'hardy stop', while the job was queued. Submit it again to resume.")
 
 
 def _plan(run: Folder, config: Config, last_attempt: int, index: EventIndex) -> ResumePlan:

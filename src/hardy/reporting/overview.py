@@ -50,7 +50,10 @@ class Overview(Status):
         if self.state is RunState.FAILED:
             return f"Fix the cause, then start it again: it {again}. Details: hardy events {run} --tracebacks"
         if self.state is RunState.INTERRUPTED and self.owner.job:
-            return f"Job {self.owner.job} may have been requeued. If not, submit it again: it {again}."
+            return (
+                f"Job {self.owner.job} may have been requeued, or followed by another. "
+                f"If none is in the queue, submit it again: it {again}."
+            )
         return f"Start it again as before: it {again}."
 
 

@@ -77,10 +77,8 @@ def _find_proof(owner: Owner, successor: Owner | None) -> bool | None:
         return False  # A launcher starts an attempt only when it has given up the last.
     if (alive := is_alive(owner)) is not None:
         return alive
-    job = cluster.current_job()
     is_same_rendezvous = owner.rendezvous is not None and owner.rendezvous == successor.rendezvous
-    is_requeued = job is not None and job.requeued and owner.job == successor.job
-    if is_same_rendezvous or is_requeued:
+    if is_same_rendezvous or cluster.continues_job(owner.job):
         return False
     return (
         False if owner.scheduler and owner.job and cluster.job_has_ended(owner.scheduler, owner.job) else None

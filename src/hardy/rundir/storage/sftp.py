@@ -44,7 +44,9 @@ class _Connections:
             if fs:
                 fs.client.close()
             if isinstance(error, paramiko.AuthenticationException) or "No authentication" in str(error):
-                raise PermissionError(f"The SFTP server does not accept the login: {error}") from error
+                raise PermissionError(
+                    f"The SFTP server does not accept the login: {str(error).rstrip('.')}"
+                ) from error
             if isinstance(error, paramiko.SSHException | paramiko.SFTPError | EOFError | TimeoutError):
                 raise ConnectionError(f"The SFTP server does not answer: {error!r}") from error
             raise
@@ -55,7 +57,10 @@ class _Connections:
             while (fs := idle.pop()).ftp.get_channel().closed:  # Servers drop idle ones.
                 fs.client.close()
             return fs
-        fs = self._connect()
+        try:
+            fs = self._connect()
+        except FileNotFoundError as error:  # Callers would take it for a file on the server.
+            raise PermissionError(f"The SFTP login needs {error.filename}, which does not exist") from error
         fs.ftp.get_channel().settimeout(fs.ssh_kwargs["timeout"])
         return fs
 
