@@ -7,9 +7,10 @@ backend also override underscored methods, which is how those classes are meant 
 import inspect
 import os
 import signal
+import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from importlib import import_module
 from operator import attrgetter
@@ -166,6 +167,44 @@ def join_fake_group(rank: int, world_size: int, init: Callable[..., None] = dist
     init("fake", rank=rank, world_size=world_size, store=dist.HashStore())
 
 
+_COLLECTIVES = (
+    "all",
+    "_all",
+    "barrier",
+    "broadcast",
+    "gather",
+    "scatter",
+    "reduce",
+    "_reduce",
+    "send",
+    "recv",
+)
+
+
+@contextmanager
+def stand_in_group(rank: int, world_size: int, on_use: Callable[[], object]) -> Iterator[None]:
+    """A default group that knows only its rank and size. Any collective, or a further group, calls `on_use`."""
+    names = (name for name in dir(dist.ProcessGroup) if name.startswith(_COLLECTIVES))
+    kind = type("StandIn", (dist.ProcessGroup,), dict.fromkeys(names, lambda *_, **__: on_use()))
+    groups = [kind(rank, world_size)]
+    dist.Backend.register_backend("standby", lambda *_: groups.pop() if groups else on_use(), devices=["cpu"])
+    hook = sys.excepthook
+    dist.init_process_group("standby", rank=rank, world_size=world_size, store=dist.HashStore())
+    sys.excepthook = hook  # torch wraps it, and never unwraps it.
+    yield
+    dist.destroy_process_group()
+
+
+@contextmanager
+def before_rendezvous(change_url: Callable[[str], str]) -> Iterator[None]:
+    """Pass the `init_method` of each `init_process_group` through a function, before any connection is made."""
+    module = vars(dist.distributed_c10d)
+    original = module["rendezvous"]
+    module["rendezvous"] = lambda url, *args, **options: original(change_url(url), *args, **options)
+    yield
+    module["rendezvous"] = original
+
+
 def import_compiler() -> None:
     """Import torch's compiler, which every optimizer does, and which takes seconds."""
     import_module("torch._dynamo")
@@ -176,6 +215,19 @@ def import_compiler() -> None:
 
 def is_forked_after_cuda() -> bool:
     return bool(torch.cuda._is_in_bad_fork())
+
+
+@contextmanager
+def before_cuda_starts(action: Callable[[], None]) -> Iterator[None]:
+    """Call `action` before anything opens a GPU. torch's C++ code looks the first of these up each time."""
+    names = ("_lazy_init", "set_device")
+    homes = [(vars(module), name) for module in (torch.cuda, torch.cuda.random) for name in names]
+    originals = [(home, name, home[name]) for home, name in homes if name in home]
+    for home, name, original in originals:
+        home[name] = lambda *args, original=original, **options: action() or original(*args, **options)
+    yield
+    for home, name, original in originals:
+        home[name] = original
 
 
 def configure_nccl() -> None:

@@ -13,6 +13,12 @@ def derive(*place: object) -> int:
     return xxh3_64_intdigest(repr(place).encode())
 
 
+def of_method(seed: int, method: object, name: str) -> int:
+    """For one of the trainer's `configure_*` and `*_dataloader` methods."""
+    # A decorator or a lambda may give the method another name. Released runs were seeded from that one.
+    return derive(seed, getattr(method, "__name__", name))
+
+
 def at(key: int, position: int) -> int:
     return xxh3_64_intdigest(position.to_bytes(8, "little"), key)
 
@@ -51,7 +57,12 @@ def seed_all(key: int, device: torch.device | None = None) -> None:
     seed_torch(key)
     seed_numpy(key)
     random.seed(key)
-    if device is not None and device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(key)
-    elif device is None and (generator := gpu_generator()):
+    if device is not None:
+        seed_gpu(key, device)
+    elif generator := gpu_generator():
         generator.manual_seed(key)
+
+
+def seed_gpu(key: int, device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(key)

@@ -1,8 +1,10 @@
 """What differs between Linux and macOS, and between the ways in which Python is started."""
 
 import ctypes
+import os
 import signal
 import sys
+import sysconfig
 import time
 
 import psutil
@@ -10,6 +12,8 @@ import psutil
 from hardy.errors import UsageError
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_NOT_THE_USERS = (f"{sysconfig.get_path('stdlib')}{os.sep}", f"{os.path.dirname(__file__)}{os.sep}", "<")
+_LIBRARY_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _RUN_HARDY = "import sys; sys.path[:] = filter(None, sys.path); from hardy.cli import main; sys.exit(main())"
 
 
@@ -48,6 +52,11 @@ def adopt_orphans() -> None:
 
 def _prctl(option: int, value: int) -> bool:
     return bool(ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))) == 0)
+
+
+def is_users_file(path: str) -> bool:
+    """Whether it is outside hardy, the standard library and the installed packages."""
+    return not (path.startswith(_NOT_THE_USERS) or any(folder in path for folder in _LIBRARY_FOLDERS))
 
 
 def is_interactive() -> bool:

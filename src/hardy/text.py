@@ -28,3 +28,7 @@ def abbreviate(items: Sequence[object], most: int = 8) -> str:
     """The first few of a list that may be long."""
     shown = ", ".join(map(str, items[:most]))
     return shown if len(items) <= most else f"{shown}, ... ({len(items)} in all)"
+
+
+def format_size(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"

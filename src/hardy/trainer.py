@@ -19,10 +19,12 @@ from hardy.distributed.context import RunContext
 from hardy.distributed.placement import choose_device, find_placement
 from hardy.errors import Failed, UsageError
 from hardy.launch.exits import exit_on_error
+from hardy.launch.standby.rank import Standby
 from hardy.loop.fit import fit
 from hardy.loop.result import Result
 from hardy.loop.session import Session, run_in_session
 from hardy.loop.spec import MakeSpec, TrainerSpec
+from hardy.loop.start_up import METHODS, StartUp
 from hardy.loop.validate import validate
 from hardy.parallel.strategy import Strategy
 from hardy.rundir.storage import open_folder
@@ -138,7 +140,9 @@ class Trainer:
         """Evaluate "latest", "best" or a path. By default: the model as it is after `fit`, else the latest."""
         self.__check_ready()
         location = None if checkpoint is None else os.fspath(checkpoint)
-        return self.__run(partial(validate, self._hardy_spec, location, self.__has_model))
+        return self.__run(
+            partial(validate, self._hardy_spec, location, self.__has_model), self._hardy_config()
+        )
 
     def log(self, name: str, value: float | torch.Tensor) -> None:
         """Record a number, without waiting for the device. In a step it is averaged like a returned value."""
@@ -218,7 +222,14 @@ class Trainer:
                 if not self.__overrides(name):
                     raise self.__missing(name)
         self.__view = TrainerView()
-        return self.__run(partial(fit, make_spec))
+        config, start_up = self._hardy_config(), StartUp()  # First, since the start-up may change the config.
+        if standby := Standby.if_waiting():
+            start_up.prepare(standby, self._hardy_start_up(), vars(self), settings.seed, self.__place)
+        return self.__run(partial(fit, make_spec, start_up), config)
+
+    def _hardy_start_up(self) -> dict[str, Callable[[], Any]]:
+        """The methods that a standby may call before it joins the job."""
+        return {name: getattr(self, name) for name in METHODS}
 
     def _hardy_config(self) -> Config:
         return self.__config
@@ -254,8 +265,11 @@ class Trainer:
                 "fit() and validate() cannot be called from a hook or a step. See trainer.validation.every_steps."
             )
 
-    def __run(self, work: Callable[[Session, Strategy], T]) -> T:
-        config, progress = self._hardy_config(), self.__view.progress
+    def __run(self, work: Callable[[Session], T], config: Config) -> T:
+        if Standby.current:
+            Standby.current.wait()
+            self.__place = find_placement()  # Only now is the port known.
+        progress = self.__view.progress
         self.__is_running = True
         try:
             result = run_in_session(config, self.__run_dir, self.__place, self.__device, progress, work)

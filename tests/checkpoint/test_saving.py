@@ -19,12 +19,12 @@ from torch import nn
 
 from hardy import compat
 from hardy.checkpoint import schedule, staging
-from hardy.checkpoint.memory import free_memory
 from hardy.checkpoint.schedule import SaveSchedule, best_interval
 from hardy.checkpoint.staging import StagingBuffer
 from hardy.checkpoint.tensor_files import describe, in_file_order, write_file
 from hardy.checkpoint.writer import assign_writers
 from hardy.config.settings import CheckpointSettings
+from hardy.memory import free_memory
 from hardy.rundir.storage import open_folder
 
 EVERY_STEP = {"trainer.max_steps": 6, "trainer.checkpoint": {"every_steps": 1, "keep": 10}}

@@ -25,6 +25,10 @@ class Name:
     is_best: bool = False
     is_milestone: bool = False
 
+    @property
+    def is_kept(self) -> bool:
+        return self.is_best or self.is_milestone
+
     def __str__(self) -> str:
         origin = f"-{self.run_id}-{self.attempt:04}.{self.serial:04}" if self.run_id else ""
         return f"step-{self.step:08}{origin}{'-best' * self.is_best}{'-milestone' * self.is_milestone}"

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from xxhash import xxh3_128
 
 from hardy.checkpoint import manifest
-from hardy.checkpoint.manifest import Slice
+from hardy.checkpoint.manifest import Manifest, Slice
 from hardy.errors import DamagedCheckpoint
 from hardy.rundir.storage import Folder
 
@@ -24,9 +24,9 @@ SliceReader = Callable[[str, Slice, memoryview | None], None]
 class Contents:
     """A checkpoint's files. Damage raises DamagedCheckpoint, and what cannot be read now raises OSError."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, known: Manifest | None = None) -> None:
         self.folder = folder
-        self.manifest = manifest.read(folder)
+        self.manifest = known or manifest.read(folder)
 
     @property
     def size(self) -> int:

@@ -60,6 +60,10 @@ class TensorInfo:
     device: str
     slices: list[Slice]
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
     def bytes_of(self, part: Slice) -> int:
         return math.prod(part.shape) * ITEM_BYTES[self.dtype]
 

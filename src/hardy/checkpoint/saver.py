@@ -4,28 +4,24 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
-from itertools import count
 from typing import Any
 
 import torch
 
-from hardy.checkpoint.catalog import Catalog, Name
+from hardy.checkpoint.catalog import Name
 from hardy.checkpoint.replicas import find_divergence
-from hardy.checkpoint.retention import Retention
-from hardy.checkpoint.schedule import SaveReason, SaveSchedule
+from hardy.checkpoint.schedule import SaveReason
 from hardy.checkpoint.staging import DirectFetcher, StagingBuffer
+from hardy.checkpoint.store import CheckpointStore, Save, SaveInFlight
 from hardy.checkpoint.tensor_files import describe, in_file_order
-from hardy.checkpoint.writer import Writer, WriteRequest, WriteResult, WriteStatus, assign_writers
+from hardy.checkpoint.writer import WriteRequest, WriteResult, WriteStatus, assign_writers
 from hardy.distributed.context import RunContext
-from hardy.distributed.links import PeerLost
-from hardy.distributed.peers import Peers
 from hardy.errors import Crashed, Failed, HardyError, Interrupted, StopWithoutSaving
 from hardy.faults.classification import is_out_of_memory
 from hardy.faults.failures import Failure
 from hardy.progress import Phase
 from hardy.rundir.events import Event, EventKind, notice
-from hardy.rundir.ownership import Ownership, Replaced
+from hardy.rundir.ownership import Replaced
 from hardy.state.registry import Captured, StateRegistry
 from hardy.transfers import use_device
 
@@ -49,35 +45,25 @@ class Saver:
         self,
         context: RunContext,
         state: StateRegistry,
-        ownership: Ownership,
-        schedule: SaveSchedule,
+        store: CheckpointStore,
         *,
         about: Callable[[], dict[str, Any]],
-        writer_peers: Peers,
         local_ranks: int,
         before_commit: Callable[[Name], object],
-        after_commit: Callable[[Name], None],
+        in_flight: SaveInFlight | None,
     ) -> None:
-        """`about` gives what a manifest holds beside the state, such as the config."""
+        """`about` gives what a manifest holds beside the state, such as the config.
+
+        `in_flight` is the last attempt's rescue, if it is on its way from memory to storage.
+        """
         self._context, self._peers, self._progress = context, context.peers, context.progress
-        self._state, self._ownership, self._schedule, self._about = state, ownership, schedule, about
-        self._writer_peers = writer_peers
-        self._before_commit, self._after_commit = before_commit, after_commit
+        self._state, self._store, self._schedule, self._about = state, store, store.schedule, about
+        self._before_commit, self._in_flight = before_commit, in_flight
         self._staging = StagingBuffer(context.device, local_ranks)
         self._direct = DirectFetcher(context.device)
-        # When the loss spikes, the newest ones may be from after it began.
-        keep = max(context.settings.checkpoint.keep, 3 if context.settings.faults.spike_factor else 1)
-        self._catalog = Catalog(ownership.run)
-        self._retention = Retention(self._catalog, ownership, keep, self._warn_of_pruning)
-        self._deadline = partial(context.activity.in_background, "writing a checkpoint")
-        self._serials = count(1)
-        self._thread: threading.Thread | None = None
         self._pruner: threading.Thread | None = None
-        self._result: WriteResult | BaseException | None = None
-        self._failures, self._may_have_leftovers, self._was_direct = 0, True, False
-        self._committing, self._committed_serial = threading.Lock(), 0
-        self._saved_position: object = None
-        self._begun_position: object = None
+        self._failures, self._was_direct = 0, False
+        self._begun_position = in_flight.position if in_flight else None
         self.replicas_differ = False
         """Set by a save that found the ranks to differ. They should load what it wrote."""
 
@@ -86,17 +72,23 @@ class Saver:
 
     def is_due_or_has_failed(self) -> bool:
         """Whether a save has failed, or it is time for one. The vote tells the other ranks."""
+        save = self._in_flight
         # Only this rank knows that its writer has died, and the other writers wait for it.
-        if isinstance(self._result, BaseException):
+        if save and isinstance(save.result, BaseException):
             return True
-        if self._peers.rank or (self._thread is not None and self._thread.is_alive()):
+        if self._peers.rank or (save and save.thread.is_alive()):
             return False
-        return (self._result is not None and not _is_saved(self._result)) or self._schedule.is_time()
+        return (save is not None and not save.is_saved) or self._schedule.is_time()
 
     def is_due_by_time(self) -> bool:
         """Act on the last save, and say whether the next is due. All ranks call this together."""
         self.finish()
         return self._peers.broadcast("due", self._schedule.is_time())
+
+    def is_writing_one_to_keep(self) -> bool:
+        """Whether the best checkpoint or a milestone is in flight. A run that resumed past it would never make it."""
+        save = self._in_flight
+        return save is not None and save.name.is_kept and save.result is None
 
     def save(self, why: SaveReason) -> None:
         """Start a save, and return once the state is copied. Does nothing if this state is saved, or being saved."""
@@ -108,51 +100,50 @@ class Saver:
         began, name, position = time.monotonic(), self._next_name(), self._progress.position
         captured, mine, holds_tree = self._capture_own_share()
         request = self._request(name, captured, mine, holds_tree)
+        save = Save(request, why, position, began, before_commit=self._before_commit)
         if fits := all(self._peers.gather("room", self._staging.reserve(mine))):
             self._staging.start_copy(mine, captured.stable)
             self._state.lock.delay_next_change(self._staging.await_copy)
             request = replace(request, fetch=self._staging.fetch, memory=self._staging.memory())
+            pause = time.monotonic() - began
+            save = replace(save, request=request, pause=lambda: pause + self._staging.later_wait)
         else:
             self._prepare_direct_save()
-        self._begun_position, pause = position, time.monotonic() - began
 
-        def write() -> None:
-            try:
-                with self._deadline():
-                    use_device(self._context.device)
-                    if fits:
-                        self._staging.complete()
-                self._result = self._write_and_prune(request, why, position, began, pause if fits else None)
-            except BaseException as error:
-                self._result = error
-                self._record_death(name, error)
+        def write(save: Save) -> WriteResult:
+            with self._store.deadline():
+                use_device(self._context.device)
+                if fits:
+                    self._staging.complete()
+            return self._store.write_together(save)
 
-        self._thread = _start_thread("hardy-save", write)
+        self._begun_position, self._in_flight = position, SaveInFlight(self._store, save, write)
         # A rescue could carry the run past a checkpoint that is to be kept, and it would never be made again.
-        is_kept = (name.is_best or name.is_milestone) and self._peers.size > 1
-        if not fits or is_kept or self.replicas_differ:
+        if not fits or (name.is_kept and self._peers.size > 1) or self.replicas_differ:
             self.finish()
 
     def save_and_wait(self, why: SaveReason, *, must_succeed: bool = False) -> None:
         self.finish()
         self.save(why)
         self.finish(must_succeed=must_succeed)
-        if must_succeed and self._saved_position != self._progress.position:
-            problem = f"The checkpoint could not be saved in {self._catalog.root}; see the warning above."
+        if must_succeed and self._store.saved_position != self._progress.position:
+            problem = (
+                f"The checkpoint could not be saved in {self._store.catalog.root}; see the warning above."
+            )
             raise StopWithoutSaving(Failed(problem))
 
     def finish(self, *, must_succeed: bool = False) -> None:
         """Wait for the save in flight, and act on how it went. All ranks call this together."""
         self._context.activity.enter(Phase.SAVE)
         self.join()
-        if self._thread is None:
+        if self._in_flight is None:
             return
-        result, self._thread, self._result = self._result, None, None
-        if _is_saved(result):
+        save, self._in_flight = self._in_flight, None
+        if save.is_saved:
             self._failures = 0
             return
         self._begun_position, self.replicas_differ = None, False
-        if not isinstance(result, WriteResult):
+        if not isinstance(result := save.result, WriteResult):
             raise self._explain_death(result or AssertionError("a save ended without a result"))
         if result.status is WriteStatus.BAD_WEIGHTS:
             raise BadWeights(result.detail)
@@ -164,27 +155,33 @@ class Saver:
 
     def join(self) -> None:
         """Wait until no background work is left."""
-        for thread in (self._pruner, self._thread):
-            if thread is not None:
-                thread.join()
+        if self._pruner is not None:
+            self._pruner.join()
+        if self._in_flight is not None:
+            self._in_flight.thread.join()
 
     def close(self) -> None:
         self.join()
         self._staging.close()
 
     def note_restored(self) -> None:
-        """The present state came from one of this run's checkpoints, so it needs no saving."""
-        self._saved_position = self._begun_position = self._progress.position
+        """The present state is that of one of this run's checkpoints, so it needs no saving."""
+        self._store.saved_position = self._begun_position = self._progress.position
         self.replicas_differ = False
 
     def prune(self) -> None:
         """Apply retention in the background. For rank 0, once a load has shown that this step's checkpoint is good."""
-        prune = partial(self._retention.prune, self._progress.step)
-        self._pruner = _start_thread("hardy-prune", lambda: self._delete_old(prune))
+        self._pruner = threading.Thread(
+            target=self._store.prune, args=(self._progress.step,), name="hardy-prune", daemon=True
+        )
+        self._pruner.start()
 
-    def rescue(self, turn: int, show_progress: ShowProgress) -> bool:
-        """Save alone, with no collective, while the state lock is frozen. Returns whether this state is saved."""
-        if self._progress.position == self._saved_position:
+    def rescue(self, turn: int, show_progress: ShowProgress, first: Callable[[Save], None]) -> bool:
+        """Save alone, with no collective, while the state lock is frozen. Returns whether this state is saved.
+
+        `first` is called before anything goes to storage.
+        """
+        if self._progress.position == self._store.saved_position:
             return True
         began, fetched = time.monotonic(), 0
         with self._direct.on_own_stream():  # A `state_dict` may copy, and the training stream may be stuck.
@@ -210,16 +207,16 @@ class Saver:
         name = replace(name, serial=name.serial + turn)  # Apart from what an earlier rescuer has left.
         request = self._request(name, captured, everything, holds_tree=True)
         request = replace(request, fetch=fetch, on_try=allow_for_storage)
-        self._write(request, Peers(), SaveReason.RESCUE, self._progress.position, began, None)
-        return self._progress.position == self._saved_position
+        save = Save(request, SaveReason.RESCUE, self._progress.position, began, None, self._before_commit)
+        first(save)
+        self._store.write_alone(save)
+        return self._progress.position == self._store.saved_position
 
     def _next_name(self) -> Name:
-        progress, ownership = self._progress, self._ownership
+        progress = self._progress
         is_best = progress.part == 0 and progress.best_step == progress.step
         is_milestone = progress.part == 0 and self._schedule.is_milestone(progress.step)
-        return Name(
-            progress.step, ownership.attempt, next(self._serials), ownership.run_id, is_best, is_milestone
-        )
+        return self._store.next_name(progress.step, is_best=is_best, is_milestone=is_milestone)
 
     def _capture_own_share(self) -> tuple[Captured, dict[str, torch.Tensor], bool]:
         """The state, the tensors that this rank writes, and whether its tree is the one that counts."""
@@ -264,82 +261,6 @@ class Saver:
         if self._context.device.type == "cuda":
             torch.cuda.synchronize(self._context.device)
 
-    def _write_and_prune(
-        self, request: WriteRequest, why: SaveReason, position: object, began: float, pause: float | None
-    ) -> WriteResult:
-        is_first = self._peers.rank == 0
-        if is_first and self._may_have_leftovers:  # They may hold the space that this save needs.
-            self._delete_old(lambda: self._retention.sweep(request.name.serial))
-        result = self._write(request, self._writer_peers, why, position, began, pause)
-        self._may_have_leftovers = not result.is_saved
-        if is_first and result.is_saved:
-            self._delete_old(lambda: self._retention.prune(request.name.step, request.name))
-        return result
-
-    def _delete_old(self, delete: Callable[[], None]) -> None:
-        with self._context.activity.in_background("deleting old checkpoints"):
-            try:
-                delete()
-            except BaseException as error:
-                self._warn_of_pruning(f"Could not remove old checkpoints: {Failure.of(error).summary}")
-
-    def _write(
-        self,
-        request: WriteRequest,
-        peers: Peers,
-        why: SaveReason,
-        position: object,
-        began: float,
-        pause: float | None,
-    ) -> WriteResult:
-        """Write and record a checkpoint. Without `pause`, training stands still throughout."""
-        recorder, activity = self._context.recorder, self._context.activity
-        with self._deadline():
-            recorder.flush()  # A resumed run does not redo these steps, so it would never log them.
-        outage_timeout = self._context.settings.faults.outage_timeout
-        writer = Writer(self._ownership, peers, outage_timeout, self._before_commit, self._deadline)
-        name, result = request.name, writer.write(request)
-        if not result.is_saved:
-            if peers.rank == 0 and result.status in (WriteStatus.OUTAGE, WriteStatus.REFUSED):
-                message = (
-                    f"Could not save step {name.step}: {result.detail}. The earlier checkpoints are intact."
-                )
-                with self._deadline():
-                    recorder.record(
-                        Event(EventKind.CHECKPOINT_FAILED, message, step=name.step, cause=result.cause)
-                    )
-            return result
-        seconds = time.monotonic() - began
-        activity.save_seconds = max(seconds, 0.5 * activity.save_seconds)
-        with self._committing:  # A rescue can overtake the save in flight.
-            if name.serial > self._committed_serial:
-                self._saved_position, self._committed_serial = position, name.serial
-                if peers.rank == 0:
-                    self._after_commit(name)
-        if peers.rank == 0:
-            pause = seconds if pause is None else min(seconds, pause + self._staging.later_wait)
-            with self._deadline():
-                self._record(name, why, result.size, pause, seconds)
-        return result
-
-    def _record(self, name: Name, why: SaveReason, size: int, pause: float, seconds: float) -> None:
-        recorder = self._context.recorder
-        details = {"name": str(name), "why": why, "bytes": size, "pause": pause, "seconds": seconds}
-        recorder.record(
-            Event(EventKind.CHECKPOINT, f"Saved {name}.", step=name.step, details=details), quiet=True
-        )
-        # The save at the start is no guide: the optimizers have no state yet.
-        is_typical = why in (SaveReason.TIME, SaveReason.BEST, SaveReason.STEPS)
-        if is_typical and (news := self._schedule.adapt(pause, seconds - pause)):
-            recorder.record(Event(EventKind.INTERVAL, news, details={"seconds": self._schedule.interval}))
-
-    def _record_death(self, name: Name, error: BaseException) -> None:
-        if not isinstance(error, PeerLost):  # The watchdog reports that.
-            failure = Failure.of(error)
-            message = f"Could not save step {name.step}: rank {self._peers.rank} raised {failure.summary}"
-            event = Event.about(failure, EventKind.CHECKPOINT_FAILED, message, step=name.step)
-            self._context.recorder.record(event)
-
     def _explain_death(self, error: BaseException) -> Exception:
         """The error for the training thread to raise. Those that would pass for a bug or an exit become a restart."""
         if isinstance(error, Exception) and not is_out_of_memory(error):
@@ -350,20 +271,7 @@ class Saver:
 
     def _explain(self, result: WriteResult) -> HardyError:
         what = "The checkpoint" if self._failures == 1 else f"{self._failures} checkpoints in a row"
-        problem = f"{what} could not be saved in {self._catalog.root}: {result.detail}."
+        problem = f"{what} could not be saved in {self._store.catalog.root}: {result.detail}."
         if result.status is WriteStatus.OUTAGE:
             return Interrupted(f"{problem} Run it again when the storage is back.")
         return Failed(f"{problem} Free some space or fix the permissions, then run it again.")
-
-    def _warn_of_pruning(self, message: str) -> None:
-        self._context.recorder.record(Event(EventKind.PRUNE_FAILED, message, cause="prune"))
-
-
-def _start_thread(name: str, work: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=work, name=name, daemon=True)
-    thread.start()
-    return thread
-
-
-def _is_saved(result: WriteResult | BaseException | None) -> bool:
-    return isinstance(result, WriteResult) and result.is_saved

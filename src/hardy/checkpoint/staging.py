@@ -4,15 +4,15 @@ import mmap
 import threading
 import time
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 import torch
 
 from hardy import compat
-from hardy.checkpoint.memory import free_memory
 from hardy.checkpoint.tensor_files import as_bytes, memory_order, raw_bytes
+from hardy.memory import free_memory
 from hardy.transfers import use_device
 
 _STAGING_BYTES = 32 << 20
@@ -24,11 +24,17 @@ Pair = tuple[torch.Tensor, torch.Tensor]
 """A target and its source."""
 
 
+def _private_memory(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+
+
 class StagingBuffer:
     """One block of host memory, laid out as the file will be, and reused by every save."""
 
-    def __init__(self, device: torch.device, ranks_here: int) -> None:
-        self._ranks_here = ranks_here
+    def __init__(
+        self, device: torch.device, ranks_here: int, map_memory: Callable[[int], mmap.mmap] = _private_memory
+    ) -> None:
+        self._ranks_here, self._map_memory = ranks_here, map_memory
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._memory = torch.empty(0, dtype=torch.uint8, device=_CPU)
         self._is_pinned = False
@@ -61,7 +67,7 @@ class StagingBuffer:
         return True
 
     def _allocate(self, size: int) -> None:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        memory = self._map_memory(size)
         # Shared with a forked loader worker, every page would be copied again by the next save.
         for advice in ("MADV_DONTFORK", "MADV_HUGEPAGE"):
             with suppress(OSError, AttributeError):

@@ -6,7 +6,6 @@ The safetensors package writes only to a local path or to one large bytes object
 import errno
 import fcntl
 import json
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +18,7 @@ import torch
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from hardy.checkpoint.integrity import CHUNK
-from hardy.checkpoint.manifest import ITEM_BYTES, File, Slice, TensorInfo
+from hardy.checkpoint.manifest import File, Slice, TensorInfo
 from hardy.rundir.storage import Folder
 from hardy.state.codec import DTYPE_NAMES
 
@@ -90,7 +89,7 @@ def _header(entries: Mapping[str, TensorInfo], alignment: int) -> bytes:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for key, entry in entries.items():
-        start, end = end, end + math.prod(entry.shape) * ITEM_BYTES[entry.dtype]
+        start, end = end, end + entry.nbytes
         header[key] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(8 + len(text)) % alignment)

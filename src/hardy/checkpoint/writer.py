@@ -13,7 +13,7 @@ from hardy.checkpoint.manifest import File, Manifest, TensorInfo
 from hardy.checkpoint.storage_errors import retry_io
 from hardy.checkpoint.tensor_files import write_file
 from hardy.distributed.peers import Peers
-from hardy.errors import HardyError
+from hardy.errors import Failed, HardyError
 from hardy.faults.classification import is_permanent
 from hardy.records import StrEnum, from_json, to_json
 from hardy.rundir.ownership import Ownership, Replaced
@@ -33,6 +33,7 @@ class WriteRequest:
     """The state tree, on the one rank whose copy counts."""
     own: Any
     entries: dict[str, TensorInfo]
+    """One that comes from a snapshot has a slice, whose checksum the written bytes must match."""
     fetch: Callable[[str], torch.Tensor]
     weights: set[str]
     memory: memoryview | None = None
@@ -153,6 +154,9 @@ class Writer:
             file, entries = write_file(
                 self._catalog.folder(request.name), name, request.entries, fetch, request.memory
             )
+            for key, entry in request.entries.items():
+                if entry.slices and entry.slices[0].checksum != entries[key].slices[0].checksum:
+                    raise Failed(f"'{key}' in the snapshot does not match its checksum", cause="snapshot")
             part["files"][name] = vars(file)
             part["tensors"] = {
                 k: vars(e) | {"slices": [vars(s) for s in e.slices]} for k, e in entries.items()

@@ -91,6 +91,7 @@ def _add_options(parser: argparse.ArgumentParser, scheduler: str) -> None:
         add("--pe", metavar="NAME", help="the parallel environment, for more than one slot")
         add("--gpu-resource", metavar="NAME", help="this cluster's name for GPUs; default: gpu")
     parser.set_defaults(pe=None, gpu_resource="gpu")
+    add("--standby", action="store_true", help="do the next start-up while the job trains")
     add("--setup", action="append", default=[], metavar="LINE", help="shell code to run first; repeatable")
     add("--container", default="", metavar="COMMAND", help="such as 'apptainer exec --nv hardy.sif'")
     add("--option", action="append", default=[], metavar="TEXT", help="a raw scheduler option; repeatable")
@@ -120,7 +121,7 @@ def _join_raw_values(argv: Sequence[str]) -> list[str]:
         flag = words[position]
         if flag in _RAW_FLAGS:
             words[position : position + 2] = [f"{flag}={words[position + 1]}"]
-        stands_alone = "=" in words[position] or flag in ("-m", "--module", "--print")
+        stands_alone = "=" in words[position] or flag in ("-m", "--module", "--print", "--standby")
         position += 1 if stands_alone else 2
     return words
 
@@ -141,7 +142,11 @@ def _request(arguments: argparse.Namespace) -> JobRequest:
     return JobRequest(
         name=arguments.name or re.sub(r"^(?![A-Za-z])", "job", re.sub(r"[^A-Za-z0-9_.-]", "_", stem)),
         folder=_current_folder(),
-        train=(*_launcher_flags(arguments.run_option), *["--module"] * arguments.module, *arguments.command),
+        train=(
+            *_launcher_flags(arguments.run_option + ["--standby"] * arguments.standby),
+            *["--module"] * arguments.module,
+            *arguments.command,
+        ),
         nodes=arguments.nodes,
         ranks_per_node=ranks,
         max_idle_requeues=arguments.max_idle_requeues,

@@ -69,9 +69,8 @@ def _open_store(place: RankInfo, check: Callable[[str], None]) -> dist.Store:
     host, port = place.master_host, place.master_port
     serves = place.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     for _ in attempts(delay=0.01, max_delay=0.1):
-        if (
-            not serves and route_to(host, port) is None
-        ):  # The store would wait by itself, and print C++ stacks.
+        # The store would wait by itself, and print C++ stacks.
+        if not serves and route_to(host, port) is None:
             check(f"rank 0 at {host}:{port}")
             continue
         try:

@@ -31,7 +31,3 @@ def warning(topic: str, text: str, fix: str) -> Finding:
 
 def problem(topic: str, text: str, fix: str) -> Finding:
     return Finding(Level.PROBLEM, topic, text, fix)
-
-
-def format_size(count: float) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"

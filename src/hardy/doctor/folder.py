@@ -9,10 +9,11 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from hardy.config.settings import CheckpointSettings
-from hardy.doctor.findings import Finding, Level, format_size, ok, problem, warning
+from hardy.doctor.findings import Finding, Level, ok, problem, warning
 from hardy.errors import UsageError
 from hardy.rundir.json_files import read_json
 from hardy.rundir.storage import Folder, open_folder
+from hardy.text import format_size
 
 TOPIC = "run folder"
 _LOCAL_KINDS = {"apfs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}

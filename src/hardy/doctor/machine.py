@@ -8,8 +8,9 @@ import warnings
 from collections.abc import Iterator
 
 from hardy.cluster import current_job, use_granted_gpus
-from hardy.doctor.findings import Finding, format_size, ok, problem, warning
+from hardy.doctor.findings import Finding, ok, problem, warning
 from hardy.errors import UsageError
+from hardy.text import format_size
 
 _SHARED_MEMORY = "/dev/shm"
 _ENOUGH_SHARED_MEMORY = 1 << 30

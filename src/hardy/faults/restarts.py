@@ -71,6 +71,8 @@ class Attempt:
     crash_traceback: str = ""
     """The signal and the stack, if a rank crashed in native code."""
     culprit: int | None = None
+    snapshot: str | None = None
+    """The one that it resumed from, if any."""
 
     @property
     def has_hung(self) -> bool:

@@ -5,7 +5,7 @@ import signal
 import socket
 import time
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,9 +26,11 @@ from hardy.launch.event_loop import EventLoop, say
 from hardy.launch.exchange import Exchange, StoreAddress, StoreExchange
 from hardy.launch.flags import Flags
 from hardy.launch.forkserver.client import ForkServer
-from hardy.launch.forkserver.rank import RankSpec
-from hardy.launch.local_ranks import LocalRanks
+from hardy.launch.forkserver.server import Exited
+from hardy.launch.local_ranks import LocalRanks, suspend
 from hardy.launch.logs import Logs
+from hardy.launch.protocol import RankSpec, ReportDir
+from hardy.launch.recovery import Recovery
 from hardy.launch.rendezvous import CONNECTION_ERRORS, JobEnded, MultiNodeRendezvous, SingleNodeRendezvous
 from hardy.launch.restart_policy import Decision, NodeReport, RankExit, RestartHistory, decide, stopped_by
 from hardy.launch.stores import host_store
@@ -60,13 +62,18 @@ class Agent(SimpleElasticAgent):
         self._exchange = Exchange()
         self._following: Future[None] | None = None
         self._ranks_here = self._track_ranks({})
+        self._earlier_ranks: list[LocalRanks] = []
+        """Of attempts whose rescuer is still writing to storage."""
+        self._recovery = Recovery(flags, server, event_loop, scratch)
         self._resources = ExitStack()
         self._rank_store: object = None
         self._exit_code = 1
 
     def launch(self) -> int:
         self._event_loop.on_suspend(lambda number: self._ranks_here.suspend(number))
-        self.run()
+        self._event_loop.on_suspend(lambda number: suspend(self._recovery.standby_pids, number))
+        with closing(self._recovery):
+            self.run()
         return self._exit_code
 
     def _invoke_run(self, role: str = DEFAULT_ROLE) -> RunResult:
@@ -76,6 +83,7 @@ class Agent(SimpleElasticAgent):
             decision = ended or self._run_attempt(group, decision.history)
             self._announce(decision, group)
         self._exit_code = decision.exit_code
+        self._wait_for_rescuers()
         if decision.exit_code:
             return RunResult(WorkerState.FAILED)
         return RunResult(WorkerState.SUCCEEDED, dict.fromkeys(worker.global_rank for worker in group.workers))
@@ -161,7 +169,7 @@ class Agent(SimpleElasticAgent):
             RankSpec(variables, places.stdouts[local], places.stderrs[local], cores_for(local, self._flags))
             for local, variables in environments.items()
         ]
-        pids = self._server.start(specs)
+        pids = self._recovery.start_ranks(specs, ReportDir(self._report_dir))
         ranks = [worker.global_rank for worker in worker_group.workers]
         self._ranks_here = self._track_ranks(dict(zip(ranks, pids, strict=False)))
         return dict(enumerate(pids))
@@ -186,7 +194,7 @@ class Agent(SimpleElasticAgent):
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         attempt, exchange = self._ranks_here, self._exchange
-        exits = self._server.exits()
+        exits = self._follow_earlier_ranks()
         if self._event_loop.must_quit_now:
             attempt.kill_all()
         for number in self._event_loop.signals:
@@ -206,15 +214,41 @@ class Agent(SimpleElasticAgent):
             reason = f"Rank {stuck} on {socket.gethostname()} is stuck in the kernel and cannot be killed."
             self._report = replace(self._report, gave_up=(75, reason))
             return RunResult(WorkerState.UNHEALTHY)
-        if not attempt.over:
+        self._recovery.update(exits, attempt.is_training)
+        if not attempt.over and not (attempt.is_only_saving and self._expects_restart()):
             return RunResult(WorkerState.HEALTHY)
         return RunResult(WorkerState.FAILED if attempt.rank_exits else WorkerState.SUCCEEDED)
+
+    def _expects_restart(self) -> bool:
+        """As far as this node can tell. Otherwise the other nodes must not leave before its rescue is in storage."""
+        report = replace(self._report, rank_exits=self._ranks_here.rank_exits)
+        is_restart = decide([report], self._exchange.node_lost, self._flags.limits).exit_code is None
+        is_same_nodes = not (self._exchange.node_lost or self._exchange.rendezvous_reason)
+        return is_restart and is_same_nodes and self._recovery.has_memory and not self._event_loop.signals
+
+    def _follow_earlier_ranks(self) -> list[Exited]:
+        """Returns the exits of all ranks since the last call."""
+        exits = self._server.exits()
+        for ranks in self._earlier_ranks:
+            if self._event_loop.must_quit_now:
+                ranks.kill_all()
+            ranks.update(exits)
+        self._earlier_ranks = [r for r in self._earlier_ranks if not r.over and r.unkillable is None]
+        return exits
+
+    def _wait_for_rescuers(self) -> None:
+        """No attempt has taken their state over."""
+        while self._earlier_ranks:
+            self._server.wait(self._flags.monitor_interval)
+            self._follow_earlier_ranks()
 
     def _ask_to_save(self, why: str) -> None:
         self._report = replace(self._report, asked_to_save=why)
         self._ranks_here.forward(signal.SIGTERM)
 
     def _stop_workers(self, worker_group: WorkerGroup, *_: object, **__: object) -> None:
+        if not self._ranks_here.over and self._ranks_here.is_only_saving:
+            self._earlier_ranks.append(self._ranks_here)
         self._resources.close()
         self._starts += 1
 

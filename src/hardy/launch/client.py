@@ -7,7 +7,8 @@ import time
 import psutil
 
 from hardy.errors import Crashed
-from hardy.launch.protocol import Lost, ReportDir
+from hardy.launch.protocol import Lost, NodeSlots, ReportDir, StartUpCost
+from hardy.launch.standby.rank import Standby
 from hardy.system import is_interactive, process_age
 
 _LONGEST_START_UP = 900.0
@@ -24,7 +25,9 @@ class LauncherClient:
         self._touched = (0.0, 0.0)
         self.is_elastic = "TORCHELASTIC_RUN_ID" in os.environ
         self.is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        self.is_first_session, LauncherClient._fitted_in = self._fitted_in != os.getpid(), os.getpid()
         self.process_started = self._process_started()
+        self.seconds_before_session = time.time() - self.process_started
         if self.is_elastic:
             agent = psutil.Process(self._parent)
             self.id = f"{socket.gethostname()}:{agent.pid}:{agent.create_time():.0f}"
@@ -35,12 +38,14 @@ class LauncherClient:
         self.id = os.environ.get("HARDY_LAUNCH_ID", self.id)
         self.started = float(os.environ.get("HARDY_LAUNCH_STARTED", self.started))
 
-    @classmethod
-    def _process_started(cls) -> float:
+    def _process_started(self) -> float:
         """When this attempt began. Imports count, but not a notebook's past or an earlier trainer's time."""
+        if not self.is_first_session or is_interactive():
+            return time.time()
+        if Standby.current and Standby.current.promoted_at:
+            return Standby.current.promoted_at
         age = process_age()
-        is_first, cls._fitted_in = cls._fitted_in != os.getpid(), os.getpid()
-        return time.time() - (age if is_first and not is_interactive() and 0 < age < _LONGEST_START_UP else 0)
+        return time.time() - (age if 0 < age < _LONGEST_START_UP else 0)
 
     @property
     def is_gone(self) -> bool:
@@ -62,6 +67,14 @@ class LauncherClient:
     def lost(self) -> Lost | None:
         """The rank or the node that `hardy run` knows to be gone."""
         return self._reports.read_lost() if self._reports else None
+
+    def slots(self) -> NodeSlots | None:
+        """The shared memory that `hardy run` keeps for snapshots."""
+        return self._reports.read_slots() if self._reports else None
+
+    def report_first_step(self, cost: StartUpCost) -> None:
+        if self._reports:
+            self._reports.write_started(self._rank, cost)
 
     def leave(self) -> None:
         if self._reports:

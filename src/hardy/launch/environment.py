@@ -47,11 +47,11 @@ def rank_environments(
     return environments
 
 
-def cores_for(local_rank: int, flags: Flags) -> frozenset[int] | None:
+def cores_for(local_rank: int, flags: Flags) -> tuple[int, ...] | None:
     if flags.numa_binding is None:
         return None
     try:
-        return frozenset(compat.cores_near_gpu(local_rank, flags.numa_binding))
+        return tuple(sorted(compat.cores_near_gpu(local_rank, flags.numa_binding)))
     except (AssertionError, OSError, RuntimeError) as error:
         raise UsageError(
             f"--numa-binding cannot find the cores next to GPU {local_rank} ({error}). Leave it out."

@@ -35,12 +35,16 @@ def exit_despite_blocked_console() -> Iterator[None]:
 
 
 def report_to_launcher(
-    error: HardyError, culprit: int | None = None, run_dir: str | None = None, step: int | None = None
+    error: HardyError,
+    culprit: int | None = None,
+    run_dir: str | None = None,
+    step: int | None = None,
+    is_saving: bool = False,
 ) -> bool:
     """Pass the reason to `hardy run`, which prints it once for all ranks. False if there is no such launcher."""
     if (reports := ReportDir.from_environment()) is None:
         return False
     report = ExitReport(
-        error.exit_code, redact(str(error)), isinstance(error, Crashed), culprit, run_dir, step
+        error.exit_code, redact(str(error)), isinstance(error, Crashed), culprit, run_dir, step, is_saving
     )
     return reports.write_exit(int(os.environ.get("RANK", 0)), report)

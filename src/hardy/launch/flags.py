@@ -1,4 +1,4 @@
-"""The flags of `hardy run`: torchrun's and two more. torch is imported only to count GPUs."""
+"""The flags of `hardy run`: torchrun's and a few more. torch is imported only to count GPUs."""
 
 import argparse
 import os
@@ -87,6 +87,8 @@ class Flags:
     shutdown_timeout: float
     extra_signals: tuple[signal.Signals, ...]
     fresh: bool
+    standby: bool
+    snapshots: bool
     preload: tuple[str, ...]
     logs: LogFlags
     numa_binding: str | None
@@ -139,6 +141,10 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="MODULE,...",
         help="import once, not on each restart",
     )
+    parser.add_argument("--standby", action="store_true", help="do the next start-up while the job trains")
+    parser.add_argument("--no-snapshots", action="store_true", help="keep no copy of the state in memory")
+    # These abbreviations of --standalone are older than --standby.
+    parser.add_argument("--stan", "--stand", dest="standalone", action="store_true", help=argparse.SUPPRESS)
     flag("max-crashes-per-host", type=int, metavar="N", help="exit 75 when one host has caused so many")
     flag(
         "start-method",
@@ -183,8 +189,13 @@ def parse_flags(argv: Sequence[str]) -> Flags:
         shutdown_timeout = parse_duration(given)
     except ValueError as error:
         raise UsageError(f"--shutdown-timeout: {error}") from None
+    program = _program(args)
+    if args.standby and program.command:
+        raise UsageError(
+            "--standby needs a script that runs in the launcher's own Python. Drop --no-python, or unset PYTHON_EXEC."
+        )
     return Flags(
-        program=_program(args),
+        program=program,
         ranks=_ranks(args.nproc_per_node),
         rendezvous=None if args.standalone else _rendezvous(args),
         run_id=args.rdzv_id or "none",
@@ -194,6 +205,8 @@ def parse_flags(argv: Sequence[str]) -> Flags:
         shutdown_timeout=shutdown_timeout,
         extra_signals=tuple(map(_signal, split_list(args.signals_to_handle))),
         fresh=args.start_method == "spawn",
+        standby=args.standby,
+        snapshots=not args.no_snapshots,
         preload=tuple(map(_module_name, split_list(",".join(args.preload)))),
         logs=_logs(args),
         numa_binding=args.numa_binding,

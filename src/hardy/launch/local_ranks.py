@@ -33,6 +33,8 @@ class _Rank:
     in_fit: bool = False
     was_in_fit: bool = False
     rank_exit: RankExit | None = None
+    is_saving: bool = False
+    """Whether all that is left for it to do is to write a rescue from memory to storage."""
     signalled: bool = False
     killed_at: float | None = None
     stopped_at: float | None = None
@@ -59,6 +61,15 @@ class LocalRanks:
     @property
     def over(self) -> bool:
         return not any(rank.running for rank in self._ranks)
+
+    @property
+    def is_only_saving(self) -> bool:
+        """Whether the next attempt could begin now. It would finish that save itself."""
+        return all(rank.is_saving for rank in self._ranks if rank.running)
+
+    @property
+    def is_training(self) -> bool:
+        return self._teardown_began is None and all(rank.running and rank.in_fit for rank in self._ranks)
 
     @property
     def past_training(self) -> bool:
@@ -91,7 +102,7 @@ class LocalRanks:
         if self._begin_teardown():
             self._reports.write_lost(Lost(rank_exit.rank, rank_exit.describe()))
         for rank in self._ranks:
-            if rank_exit.crashed and rank.number == rank_exit.culprit:
+            if rank_exit.crashed and rank.number == rank_exit.culprit and not rank.is_saving:
                 self._kill(rank)
 
     def node_lost(self, reason: str) -> None:
@@ -115,10 +126,7 @@ class LocalRanks:
             self._kill(rank)
 
     def suspend(self, number: signal.Signals) -> None:
-        for rank in self._ranks:
-            if rank.running:
-                with suppress(ProcessLookupError):
-                    os.killpg(rank.pid, number)
+        suspend([rank.pid for rank in self._ranks if rank.running], number)
 
     def _begin_teardown(self) -> bool:
         first = self._teardown_began is None
@@ -151,7 +159,7 @@ class LocalRanks:
             self._give_up_on(rank, f"It sent no heartbeat for {format_duration(timeout)}, and was killed.")
 
     def _check_stop(self, rank: _Rank) -> None:
-        if not (rank.running and _is_stopped(rank.pid)):
+        if not (rank.running and is_stopped(rank.pid)):
             rank.stopped_at = None
         elif rank.stopped_at is None:
             rank.stopped_at = self._clock()
@@ -168,6 +176,7 @@ class LocalRanks:
         for is_uncaught in (False, True):
             if found := self._reports.read_exit(rank.number, is_uncaught=is_uncaught):
                 report, when = found
+                rank.is_saving = report.is_saving
                 return replace(
                     self._rank_exit(rank, when, report.exit_code),
                     reason=report.reason,
@@ -184,7 +193,7 @@ class LocalRanks:
 
     def _kill_if_overdue(self, rank: _Rank, teardown_began: float) -> None:
         now = self._clock()
-        if rank.rank_exit and rank.rank_exit.crashed:
+        if rank.rank_exit and rank.rank_exit.crashed and not rank.is_saving:
             timeout = _AFTER_CRASH
         elif rank.in_fit or self._forwarded or (rank.rank_exit and rank.rank_exit.reported):
             timeout = self._shutdown_timeout
@@ -205,7 +214,14 @@ class LocalRanks:
                 os.kill(rank.pid, number)
 
 
-def _is_stopped(pid: int) -> bool:
+def suspend(pids: list[int], number: signal.Signals) -> None:
+    """Stop or continue ranks, with their loader workers."""
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.killpg(pid, number)
+
+
+def is_stopped(pid: int) -> bool:
     """Whether a signal has stopped it. A debugger's stop is another state."""
     with suppress(psutil.Error):
         return psutil.Process(pid).status() == psutil.STATUS_STOPPED

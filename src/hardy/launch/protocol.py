@@ -5,20 +5,44 @@ The launcher makes one folder for each attempt on its node, and names it in HARD
     rankN.alive   the rank is inside fit(). Holds the seconds for which it may now be silent
     rankN.json    why hardy has ended the rank
     rankN.error   the traceback of an exception that the script did not catch
+    rankN.started the rank has made its first step. Holds what its start-up took
     lost          from the launcher: a rank or a node is gone
+    slots         from the launcher: the shared memory for snapshots
     ../orphaned   from the fork server: the launcher itself is gone
+
+A standby has a folder of its own until it is promoted:
+
+    rankN.standby how far the rank has come
+    rankN.spec    from the launcher: the rank is promoted, with these variables and log files
+    rankN.stdout  what it has printed, with rankN.stderr
 """
 
 import json
 import os
 import threading
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from hardy.records import from_json, to_json
 
+T = TypeVar("T")
+
 VARIABLE = "HARDY_REPORT_DIR"
+NEW_FOR_EACH_ATTEMPT = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", VARIABLE)
+"""The other variables of a rank stay the same while the nodes do."""
+
+
+@dataclass(frozen=True)
+class RankSpec:
+    environment: dict[str, str]
+    stdout: str
+    """A file, or empty for the launcher's own."""
+    stderr: str
+    cores: tuple[int, ...] | None = None
+    standby_methods: int | None = None
+    """Set for a standby: how many of the trainer's start-up methods it may call."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +54,46 @@ class ExitReport:
     culprit: int | None = None
     run_dir: str | None = None
     step: int | None = None
+    is_saving: bool = False
+    """Whether the rank has put its rescue into shared memory, and stays only to write it to storage."""
+
+
+@dataclass(frozen=True)
+class StartUpCost:
+    """Of the part of a rank's start-up that a standby can do ahead."""
+
+    seconds: float
+    memory: int
+
+
+@dataclass(frozen=True)
+class StandbyReport:
+    is_ready: bool
+    """If not, the rank has exited, and a standby that calls only `methods` methods will get ready."""
+    obstacle: str | None = None
+    """Why it cannot do all of the start-up."""
+    methods: int = 0
+    files: dict[str, str] = field(default_factory=dict)
+    """The user's files that it has read, each with its version."""
+
+
+@dataclass(frozen=True)
+class MemoryFile:
+    path: str
+    name: str
+    """Tells it from another file at that path, as in another PID namespace."""
+
+
+@dataclass(frozen=True)
+class SlotFiles:
+    manifest: MemoryFile
+    data: MemoryFile
+
+
+@dataclass(frozen=True)
+class NodeSlots:
+    by_rank: tuple[tuple[SlotFiles, SlotFiles], ...]
+    rescue: SlotFiles
 
 
 @dataclass(frozen=True)
@@ -81,12 +145,42 @@ class ReportDir:
         self._write("lost", lost)
 
     def read_lost(self) -> Lost | None:
-        with suppress(OSError):  # Out of file descriptors, say. The rank asks again and again.
-            return from_json(Lost, json.loads((self.path / "lost").read_text()))
-        return None
+        return self._read("lost", Lost)
+
+    def write_started(self, rank: int, cost: StartUpCost) -> None:
+        self._write(f"rank{rank}.started", cost)
+
+    def read_started(self, rank: int) -> StartUpCost | None:
+        return self._read(f"rank{rank}.started", StartUpCost)
+
+    def write_slots(self, slots: NodeSlots) -> None:
+        self._write("slots", slots)
+
+    def read_slots(self) -> NodeSlots | None:
+        return self._read("slots", NodeSlots)
+
+    def write_standby(self, rank: int, report: StandbyReport) -> None:
+        self._write(f"rank{rank}.standby", report)
+
+    def read_standby(self, rank: int) -> StandbyReport | None:
+        return self._read(f"rank{rank}.standby", StandbyReport)
+
+    def write_spec(self, rank: int, spec: RankSpec) -> bool:
+        return self._write(f"rank{rank}.spec", spec)
+
+    def read_spec(self, rank: int) -> RankSpec | None:
+        return self._read(f"rank{rank}.spec", RankSpec)
+
+    def outputs_of(self, rank: int) -> tuple[Path, Path]:
+        return self.path / f"rank{rank}.stdout", self.path / f"rank{rank}.stderr"
 
     def is_orphaned(self) -> bool:
         return (self.path.parent / "orphaned").exists()
+
+    def _read(self, name: str, kind: type[T]) -> T | None:
+        with suppress(OSError):  # Out of file descriptors, say. The reader asks again and again.
+            return from_json(kind, json.loads((self.path / name).read_text()))
+        return None
 
     def _write(self, name: str, value: object) -> bool:
         with suppress(OSError):

@@ -75,9 +75,7 @@ def build(
 
     def call(method: Callable[[], Any], name: str) -> Any:
         context.activity.enter(Phase.START)
-        # A decorator or a lambda may give the method another name. Released runs were seeded from that one.
-        seed_label = getattr(method, "__name__", name)
-        seeds.seed_all(seeds.derive(settings.seed, seed_label), context.device)
+        seeds.seed_all(seeds.of_method(settings.seed, method, name), context.device)
         return method()
 
     if not keep_model:
@@ -203,8 +201,9 @@ def _pads(attributes: Attributes, settings: Settings) -> bool:
     return any(isinstance(module, nn.SyncBatchNorm) for _, module in attributes.submodules())
 
 
-def _adopt_model(model: Any, attributes: Attributes, precision: Precision, compiles: bool) -> None:
-    model = attributes.namespace.get("model") if model is None else model
+def as_model(given: Any, namespace: Mapping[str, Any]) -> nn.Module:
+    """The module that stands for what `configure_model` has returned."""
+    model = namespace.get("model") if given is None else given
     if isinstance(model, Mapping) and all(isinstance(part, nn.Module) for part in model.values()):
         model = nn.ModuleDict(model)
     if not isinstance(model, nn.Module):
@@ -215,7 +214,11 @@ def _adopt_model(model: Any, attributes: Attributes, precision: Precision, compi
         raise UsageError(
             f"{abbreviate(lazy, 3)} has no shape yet. Call the model once on an example in configure_model()."
         )
-    attributes.namespace["model"] = model
+    return model
+
+
+def _adopt_model(given: Any, attributes: Attributes, precision: Precision, compiles: bool) -> None:
+    attributes.namespace["model"] = model = as_model(given, attributes.namespace)
     # First, since transformers picks its kernels by device when the mode changes.
     place_modules(attributes, precision)
     if not any(module.training for module in model.modules()):

@@ -1,4 +1,4 @@
-"""When the loop saves."""
+"""When the loop saves, and when it takes a snapshot."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +12,7 @@ from hardy.loop.epoch_hooks import EpochHooks
 from hardy.loop.rollback import Rollback
 from hardy.loop.step_monitor import StepMonitor
 from hardy.loop.unsaved_warnings import UnsavedWarnings
+from hardy.snapshot.periodic import PeriodicSnapshots
 from hardy.step.metrics import StepMetrics
 from hardy.step.skips import StepSkips
 from hardy.step.vote import StepReport
@@ -22,6 +23,7 @@ class Checkpoints:
         self,
         context: RunContext,
         saver: Saver,
+        snapshots: PeriodicSnapshots,
         *,
         monitor: StepMonitor,
         skips: StepSkips,
@@ -33,7 +35,7 @@ class Checkpoints:
         self._progress, self._milestones = context.progress, context.settings.checkpoint.milestone_steps
         self._saver, self._monitor, self._skips = saver, monitor, skips
         self._metrics, self._rollback, self._unsaved = metrics, rollback, unsaved
-        self._data = data
+        self._data, self._snapshots = data, snapshots
 
     def save(self, why: SaveReason) -> None:
         """Start a save in the background."""
@@ -57,10 +59,16 @@ class Checkpoints:
                 self.save(SaveReason.STEPS)
             elif report.save_due_or_failed and self._saver.is_due_by_time():
                 self.save(SaveReason.TIME)
+        if report.snapshot_due and not (may_go_back or self._saver.is_writing_one_to_keep()):
+            self._snapshots.take(self._prepare_snapshot)
+
+    def _prepare_snapshot(self) -> None:
+        self._metrics.flush_late()
+        self._data.prepare_save()
 
     def save_if_step_may_crash(self) -> None:
         """Save before a step that has killed an attempt, so that another death there loses nothing else."""
-        if self._monitor.has_died_at_this_step() and not self._monitor.is_skip_unconfirmed():
+        if self._monitor.needs_precaution() and not self._monitor.is_skip_unconfirmed():
             self._saver.save_and_wait(SaveReason.PRECAUTION)
 
     def save_before_validation(self) -> None:

@@ -1,19 +1,21 @@
 """`Trainer.fit`: take the run over, build and restore it, assemble the loop, and run that."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+import torch
 
 from hardy.callbacks import Hook
 from hardy.checkpoint.catalog import Catalog, locate
 from hardy.checkpoint.saver import Saver
 from hardy.checkpoint.schedule import SaveSchedule
+from hardy.checkpoint.store import CheckpointStore
 from hardy.cluster import cores_on_node, node_name
 from hardy.data.batch import Unit
 from hardy.data.sources import BatchSources
 from hardy.data.stream_reader import keeps_own_state
 from hardy.distributed.context import RunContext
-from hardy.errors import Failed, StopTraining, UsageError
+from hardy.errors import Failed, RunState, StopTraining, UsageError
 from hardy.faults.restarts import most_attempts_without_progress, without_progress
 from hardy.faults.skip_log import SkipLog
 from hardy.loop.build import Built, build, make_evaluator, make_transactions, place_modules
@@ -31,7 +33,9 @@ from hardy.loop.result import Result
 from hardy.loop.resume_plan import ResumePlan
 from hardy.loop.rollback import Rollback
 from hardy.loop.session import Session
+from hardy.loop.snapshot_resume import SnapshotResume
 from hardy.loop.spec import MakeSpec, TrainerSpec
+from hardy.loop.start_up import StartUp
 from hardy.loop.step_monitor import StepMonitor
 from hardy.loop.training import TrainingLoop
 from hardy.loop.unused_settings import unused_settings
@@ -45,6 +49,9 @@ from hardy.reporting.loggers.manager import Loggers, are_loggers_behind
 from hardy.rundir.events import Event, EventKind, notice
 from hardy.rundir.status import beat_seconds
 from hardy.rundir.storage import Folder
+from hardy.snapshot.node import NodeMemory
+from hardy.snapshot.periodic import PeriodicSnapshots
+from hardy.snapshot.rescue import rescue_to_memory
 from hardy.step.metrics import StepMetrics
 from hardy.step.sample_search import SampleSearch
 from hardy.step.skips import StepSkips
@@ -54,11 +61,22 @@ from hardy.step.waiting import Waiting
 from hardy.text import abbreviate
 
 
-def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
-    run = session.acquire_run()
+def fit(make_spec: MakeSpec, start_up: StartUp, session: Session) -> Result:
+    launcher = session.launcher
+    # The next attempt starts beside a rescuer that still holds its GPU, and ends it only here.
+    may_overlap = launcher.is_first_session and not torch.cuda.is_initialized()
+    memory = NodeMemory(session.context.peers, launcher.slots(), str(session.run_dir))
+    if not (memory.newest and memory.newest.is_rescue):
+        session.connect()
+    run = session.acquire_run(memory.newest)
     context, plan, progress = run.context, run.plan, run.context.progress
+    store = _open_store(run, session)
+    resume = SnapshotResume(context, plan, memory, store)
+    if resume.in_flight:
+        session.finish_before_leaving(resume.in_flight)
     _refuse_crash_loop(context, plan)
-    spec = make_spec(context, strategy, None if plan.is_new_run else plan.layout)
+    strategy = session.connect()
+    spec = start_up.wrap(make_spec(context, strategy, None if plan.is_new_run else plan.layout))
     recorded_skips = RecordedSkips(run, strategy.data_rank.rank)
     skip_log = recorded_skips.log
     sources = BatchSources(context, strategy.data_rank, spec.classify_error, skip_log)
@@ -71,14 +89,23 @@ def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
     restorer = Restorer(
         context, built.state, built.train_source, session.config.flat, recorded_skips.after_load
     )
-    loaded = _restore(restorer, run)
-    if loaded is None:
+    snapshot = resume.restore(restorer, session.own_group)
+    loaded = None if snapshot else _restore(restorer, run, resume.checkpoints)
+    if loaded is None and snapshot is None:
         strategy.sync_initial_state(built.state.attributes)
     source = built.train_source
     assert source is not None
     hosts, provenance = context.peers.gather("hosts", node_name()), Provenance.of_this_job(context)
     fatal = FatalBatches(context, strategy, plan.attempts, run.in_flight)
-    monitor = StepMonitor(context, plan, fatal, skip_log, hosts)
+    monitor = StepMonitor(
+        context,
+        plan,
+        fatal,
+        skip_log,
+        hosts=hosts,
+        has_snapshot=snapshot is not None,
+        after_first_step=partial(launcher.report_first_step, start_up.cost(launcher.seconds_before_session)),
+    )
     can_go_back = source.layout.unit is not Unit.STREAM_BATCHES or keeps_own_state(built.train_loader.dataset)
     batches = ReadAhead(context, source, built.state, monitor, can_go_back=can_go_back)
     data = DataCheck(context, source, built.train_loader, built.state, batches, built.adjustments)
@@ -87,7 +114,23 @@ def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
         "layout": to_json(source.layout),
         "provenance": to_json(provenance),
     }
-    saver = _open_saver(spec, built, run, session, lambda: about | {"data": data.describe()})
+
+    def describe() -> dict[str, Any]:
+        return about | {"data": data.describe()}
+
+    saver = Saver(
+        context,
+        built.state,
+        store,
+        about=describe,
+        local_ranks=session.place.local_size,
+        before_commit=partial(spec.callbacks.call, Hook.BEFORE_COMMIT),
+        in_flight=resume.in_flight,
+    )
+    snapshots = PeriodicSnapshots(context, built.state, memory, run.ownership, describe)
+    session.cleanup.callback(lambda: memory.free() if session.final_state is RunState.FINISHED else None)
+    session.cleanup.callback(saver.close)
+    session.cleanup.callback(snapshots.close)
     if restorer.manifest is not None and not plan.is_new_run:
         data.expect(restorer.about_data)
         report_changes(restorer.manifest, provenance, source.layout, context)
@@ -98,6 +141,7 @@ def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
         session,
         strategy,
         saver=saver,
+        snapshots=snapshots,
         monitor=monitor,
         fatal=fatal,
         batches=batches,
@@ -108,11 +152,12 @@ def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
     every_source = {"train": source, **built.val_sources}
     run.record_start(
         loaded,
+        snapshot,
         spec.view.total_steps,
         hosts,
         [name for name, own in every_source.items() if own.layout.sharded],
     )
-    if loaded and not plan.is_new_run:
+    if (loaded and not plan.is_new_run) or (snapshot and resume.is_saved):
         saver.note_restored()
         if context.peers.rank == 0:
             saver.prune()
@@ -125,10 +170,17 @@ def fit(make_spec: MakeSpec, session: Session, strategy: Strategy) -> Result:
             f"{run.folder} had already finished, at step {progress.step}. Its final state is restored.",
         )
     else:
-        _start(spec, built, run, session)
+        _start(spec, built, run, session, has_snapshots=memory.is_on_all_nodes)
+        to_memory = partial(rescue_to_memory, memory=memory, store=store, context=context)
         session.start_training(
             Rescuer(
-                context, run.ownership, state=built.state, saver=saver, monitor=monitor, metrics=loop.metrics
+                context,
+                run.ownership,
+                state=built.state,
+                saver=saver,
+                monitor=monitor,
+                metrics=loop.metrics,
+                to_memory=to_memory if may_overlap and memory.is_on_all_nodes else None,
             )
         )
         run.heartbeat.show_progress()
@@ -153,37 +205,29 @@ def _refuse_crash_loop(context: RunContext, plan: ResumePlan) -> None:
     raise StopTraining(Failed(problem))
 
 
-def _restore(restorer: Restorer, run: OwnedRun) -> str | None:
+def _restore(restorer: Restorer, run: OwnedRun, checkpoints: tuple[str, ...]) -> str | None:
     """Load the run's state or its initial weights. Returns the checkpoint that was loaded, if any."""
     plan, settings = run.plan, run.context.settings
     if plan.is_new_run and settings.resume_from:
         root = run.context.peers.run_on_all("locate", lambda: locate(str(settings.resume_from))[0].parent)
-        return str(root / restorer.from_first_good(root, plan.checkpoints, is_own=False))
-    if plan.checkpoints:
-        return restorer.from_first_good(Catalog(run.folder).root, plan.checkpoints, is_own=True)
+        return str(root / restorer.from_first_good(root, checkpoints, is_own=False))
+    if checkpoints:
+        return restorer.from_first_good(Catalog(run.folder).root, checkpoints, is_own=True)
     if settings.init_from:
         restorer.from_weights(settings.init_from)
     return None
 
 
-def _open_saver(
-    spec: TrainerSpec, built: Built, run: OwnedRun, session: Session, about: Callable[[], dict[str, Any]]
-) -> Saver:
+def _open_store(run: OwnedRun, session: Session) -> CheckpointStore:
     uptime = sum(attempt.seconds for attempt in run.plan.attempts)
     crashes = sum(attempt.crashed for attempt in run.plan.attempts)
-    saver = Saver(
+    return CheckpointStore(
         run.context,
-        built.state,
         run.ownership,
         SaveSchedule(run.context.settings.checkpoint, uptime, crashes),
-        about=about,
         writer_peers=session.channel.writer_peers,
-        local_ranks=session.place.local_size,
-        before_commit=partial(spec.callbacks.call, Hook.BEFORE_COMMIT),
         after_commit=run.note_checkpoint,
     )
-    session.cleanup.callback(saver.close)
-    return saver
 
 
 def _assemble_loop(
@@ -194,6 +238,7 @@ def _assemble_loop(
     strategy: Strategy,
     *,
     saver: Saver,
+    snapshots: PeriodicSnapshots,
     monitor: StepMonitor,
     fatal: FatalBatches,
     batches: ReadAhead,
@@ -203,7 +248,8 @@ def _assemble_loop(
 ) -> TrainingLoop:
     context, state, source = run.context, built.state, built.train_source
     assert source is not None
-    vote, metrics = Vote(context, saver.is_due_or_has_failed), StepMetrics(context.progress, context.recorder)
+    vote = Vote(context, saver.is_due_or_has_failed, snapshots.is_due)
+    metrics = StepMetrics(context.progress, context.recorder)
     transactions = make_transactions(spec, context, built, strategy, vote)
     for transaction in transactions:
         session.cleanup.callback(transaction.close)
@@ -213,6 +259,7 @@ def _assemble_loop(
         Catalog(run.folder),
         state=state,
         saver=saver,
+        snapshots=snapshots,
         restorer=restorer,
         data=data,
         skip_log=skip_log,
@@ -236,6 +283,7 @@ def _assemble_loop(
     checkpoints = Checkpoints(
         context,
         saver,
+        snapshots,
         monitor=monitor,
         skips=skips,
         metrics=metrics,
@@ -269,7 +317,7 @@ def _assemble_loop(
     )
 
 
-def _start(spec: TrainerSpec, built: Built, run: OwnedRun, session: Session) -> None:
+def _start(spec: TrainerSpec, built: Built, run: OwnedRun, session: Session, has_snapshots: bool) -> None:
     """Open the loggers, call `on_fit_start`, and check that the state is complete and can be saved."""
     context, progress, state = run.context, run.context.progress, built.state
     if run.plan.is_new_run and is_complete(progress, context.settings):
@@ -302,10 +350,14 @@ def _start(spec: TrainerSpec, built: Built, run: OwnedRun, session: Session) -> 
         context.recorder.record(notice(warning))
     state.metrics.pool()
     context.peers.run_on_all("savable", state.capture)
-    if context.peers.size > 1 and any(context.peers.gather("own part", state.has_per_rank_state())):
+    if (
+        context.peers.size > 1
+        and not has_snapshots
+        and any(context.peers.gather("own part", state.has_per_rank_state()))
+    ):
         message = (
             "Each rank has state of its own, so there is no rescue checkpoint. "
-            "After a crash, the run resumes from the last regular one."
+            "After a crash, the run resumes from the last regular one. The snapshots of 'hardy run' lose less."
         )
         context.recorder.record(notice(message))
 

@@ -73,19 +73,25 @@ class OwnedRun:
         return writer
 
     def record_start(
-        self, loaded: str | None, total_steps: int | None, hosts: list[str], sharded_loaders: list[str]
+        self,
+        loaded: str | None,
+        snapshot: Name | None,
+        total_steps: int | None,
+        hosts: list[str],
+        sharded_loaders: list[str],
     ) -> None:
-        """Record the `start` event, once the state is restored. `loaded` is the checkpoint that it came from."""
+        """Record the `start` event, once the state is restored. It came from `loaded` or `snapshot`, if set."""
         self._has_restored = True
         context, progress, job = self.context, self.context.progress, current_job()
         if context.peers.rank:
             return
-        lost_step = self._status.current().checkpoint_step if loaded is None else None
+        lost_step = self._status.current().checkpoint_step if loaded is None and snapshot is None else None
         self._status.update(total_steps=total_steps)
-        if not self.plan.is_new_run:
+        if not self.plan.is_new_run and snapshot is None:
             self._status.update(checkpoint=loaded, checkpoint_step=progress.step if loaded else None)
         self._status.follow_progress()
-        what = f"Resuming from {loaded}" if loaded else f"Starting in {self.folder}"
+        source = "a snapshot in memory" if snapshot else loaded
+        what = f"Resuming from {source}" if source else f"Starting in {self.folder}"
         start = StartEvent(
             EventKind.START,
             f"{what} at step {progress.step}, on {context.peers.size} {context.device.type} rank(s).",
@@ -96,6 +102,7 @@ class OwnedRun:
             launch=self._launcher.id,
             fresh=self.plan.is_fresh,
             checkpoint=loaded,
+            snapshot=str(snapshot) if snapshot else None,
             updates=progress.updates,
             sharded_loaders=sharded_loaders,
         )

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import sysconfig
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,9 +16,8 @@ from hardy.loop.limits import is_complete
 from hardy.loop.resume_plan import saved_layout
 from hardy.records import from_json
 from hardy.rundir.events import notice
+from hardy.system import is_users_file
 from hardy.text import abbreviate
-
-_LIBRARY_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 
 
 @dataclass(frozen=True)
@@ -50,14 +48,13 @@ class Provenance:
 
 def _hash_sources() -> dict[str, tuple[str, str]]:
     """Hash the modules that are not installed libraries. Line endings do not count."""
-    ours = (os.path.join(sysconfig.get_path("stdlib"), ""), os.path.join(Path(__file__).parents[1], ""))
     found, libraries = {}, {"__mp_main__"}
     for name in sorted(sys.modules):  # A package comes before its modules.
         if name.partition(".")[0] in libraries:  # Looking into thousands of modules would slow each restart.
             continue
         if not isinstance(file := getattr(sys.modules.get(name), "__dict__", {}).get("__file__"), str):
             continue
-        if file.startswith(ours) or any(folder in file for folder in _LIBRARY_FOLDERS):
+        if not is_users_file(file):
             libraries.add(name)
         elif file.endswith(".py"):
             shown = os.sep.join(Path(file).parts[-1 - name.count(".") - file.endswith("__init__.py") :])

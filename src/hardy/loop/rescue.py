@@ -4,11 +4,13 @@ The control channel may be gone by now, so the ranks agree through files in the 
 """
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
 from hardy.checkpoint.saver import Saver, ShowProgress
+from hardy.checkpoint.store import Save
 from hardy.distributed.alarm import all_stacks
 from hardy.distributed.context import RunContext
 from hardy.loop.step_monitor import StepMonitor
@@ -51,10 +53,12 @@ class Rescuer:
         saver: Saver,
         monitor: StepMonitor,
         metrics: StepMetrics,
+        to_memory: Callable[[Save], bool] | None,
     ) -> None:
+        """`to_memory` copies a rescue to the launcher's memory, and returns whether it did."""
         self._rank, self._size, self._recorder = context.peers.rank, context.peers.size, context.recorder
         self._ownership, self._state, self._saver = ownership, state, saver
-        self._monitor, self._metrics = monitor, metrics
+        self._monitor, self._metrics, self._to_memory = monitor, metrics, to_memory
         self._note_name, self._beats = f"attempts/{ownership.attempt:06}.rescuing", count()
         self._turn = 0
         self._writing_notes: PeriodicThread | None = None
@@ -65,8 +69,18 @@ class Rescuer:
         )
         return has_everything and not self._monitor.is_skip_unconfirmed()
 
-    def run(self, show_progress: ShowProgress) -> bool:
-        """Take a turn if one is left, and save if the ranks before have not. Returns whether this rank saved."""
+    def run(self, show_progress: ShowProgress, allow_restart: Callable[[], None] | None) -> bool:
+        """Take a turn if one is left, and save if the ranks before have not. Returns whether this rank saved.
+
+        With `allow_restart` the state may go to memory first, and then that is called.
+        """
+
+        def try_memory(save: Save) -> None:
+            if allow_restart and self._to_memory and self._to_memory(save):
+                self._recorder.flush()
+                self._end_turn(_Outcome.SAVED)
+                allow_restart()
+
         roles = enumerate(f"rescue-{turn}" if turn else "rescue" for turn in range(TURNS))
         turn = next((turn for turn, role in roles if self._ownership.elect(role, self._rank)), None)
         if turn is None or (turn and not self._stand_by(turn, show_progress)):
@@ -81,7 +95,7 @@ class Rescuer:
         try:
             self._metrics.flush_late()
             self._recorder.write_recent_metrics()
-            is_saved = self._saver.rescue(turn, show_progress)
+            is_saved = self._saver.rescue(turn, show_progress, try_memory)
         except BaseException as error:
             self._recorder.record(
                 Event(EventKind.CHECKPOINT_FAILED, f"The rescue checkpoint failed: {error!r}", cause="rescue")

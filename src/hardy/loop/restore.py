@@ -60,19 +60,13 @@ class Restorer:
     def from_first_good(self, root: Folder, names: Sequence[str], *, is_own: bool) -> str:
         """Load the first of these that is intact, and return its name. `is_own` says that it is this run's."""
         damage = {}
-        self._context.activity.enter(Phase.START)
-        with self._state.lock:
-            for name in names:
-                read = self._peers.run_on_all("read", partial(self._read, root / name, is_own))
-                why = self._peers.reduce(
-                    "damage", read if isinstance(read, str) else None, lambda a, b: a or b
-                )
-                if why is None and not isinstance(read, str):
-                    self._apply(*read, is_own)
-                    break
-                damage[name] = str(why)
-            else:
-                raise StopTraining(all_damaged(root, damage, is_own=is_own))
+        for name in names:
+            folder = root / name
+            if (why := self._load(partial(Checkpoint, folder), str(folder), is_own)) is None:
+                break
+            damage[name] = why
+        else:
+            raise StopTraining(all_damaged(root, damage, is_own=is_own))
         for bad, why in damage.items():
             message = f"{bad} is damaged: {why}. Using {name} instead."
             event = Event(EventKind.CHECKPOINT_DAMAGED, message, rank=0, cause=why, details={"name": bad})
@@ -83,22 +77,40 @@ class Restorer:
         self._after_load()
         return name
 
-    def _read(self, folder: Folder, is_own: bool) -> tuple[Manifest, LoadedState] | str:
+    def from_snapshot(self, open_snapshot: Callable[[], Checkpoint]) -> str | None:
+        """Load a snapshot, or return what is wrong with it. Then a checkpoint has to be loaded instead."""
+        if (why := self._load(open_snapshot, "the snapshot", is_own=True)) is None:
+            self._after_load()
+        return why
+
+    def _load(self, open_source: Callable[[], Checkpoint], where: str, is_own: bool) -> str | None:
+        """Load a state on all ranks, or return what any of them has found wrong with it."""
+        self._context.activity.enter(Phase.START)
+        with self._state.lock:
+            read = self._peers.run_on_all("read", partial(self._read, open_source, where, is_own))
+            why = self._peers.reduce("damage", read if isinstance(read, str) else None, lambda a, b: a or b)
+            if why is None and not isinstance(read, str):
+                self._apply(*read, is_own)
+        return why
+
+    def _read(
+        self, open_source: Callable[[], Checkpoint], where: str, is_own: bool
+    ) -> tuple[Manifest, LoadedState] | str:
         """The state, or what is wrong with it."""
 
         def read() -> tuple[Manifest, LoadedState]:
-            checkpoint = Checkpoint(folder)
+            checkpoint = open_source()
             if is_own and self._peers.rank == 0:
                 self._check_dataset_size(self._saved_layout(checkpoint.manifest))
             return checkpoint.manifest, self._state.read(checkpoint)
 
         for _ in range(2):  # A bit may also flip on the way here.
             try:
-                return retry_io(read, self._settings.faults.outage_timeout, f"read {folder}")
+                return retry_io(read, self._settings.faults.outage_timeout, f"read {where}")
             except DamagedCheckpoint as error:
                 why = str(error)
             except OSError as error:
-                raise explain_storage_error(error, f"{folder} cannot be read") from None
+                raise explain_storage_error(error, f"{where} cannot be read") from None
         return why
 
     def _saved_layout(self, manifest: Manifest) -> Layout | None:

@@ -27,6 +27,7 @@ from hardy.rundir.history import Quarantined, quarantines_in_force, read_attempt
 from hardy.rundir.ownership import Claim
 from hardy.rundir.status import Owner, is_stop_requested, read_status
 from hardy.rundir.storage import Folder
+from hardy.snapshot.node import Found
 from hardy.text import abbreviate
 
 
@@ -38,8 +39,10 @@ class ResumePlan:
     claim: Claim = field(default_factory=Claim)
     checkpoints: tuple[str, ...] = ()
     """The names to try, newest first. Empty if the run has made no progress worth resuming."""
+    has_snapshot: bool = False
+    """Whether the snapshot that the ranks hold is to be tried first."""
     is_new_run: bool = False
-    """Whether they belong to another run, named by `resume_from`."""
+    """Whether the checkpoints belong to another run, named by `resume_from`."""
     layout: Layout | None = None
     updates: int = 0
     is_fresh: bool = True
@@ -60,7 +63,9 @@ class ResumePlan:
         )
 
 
-def acquire_run(run: Folder, config: Config, launcher: LauncherClient) -> ResumePlan:
+def acquire_run(
+    run: Folder, config: Config, launcher: LauncherClient, snapshot: Found | None = None
+) -> ResumePlan:
     """Become the run's owner. A run that is refused is left exactly as it was."""
     me, timeout = Owner.of_this_process(launcher.id), config.settings.faults.outage_timeout
     try:
@@ -70,7 +75,7 @@ def acquire_run(run: Folder, config: Config, launcher: LauncherClient) -> Resume
         _refuse_restart_after_final_end(run, launcher)
         retry_io(lambda: _refuse_requeue_after_stop(run), timeout, f"read {run}")
         index = retry_io(lambda: EventIndex(run), timeout, f"read {run}")
-        plan = retry_io(lambda: _plan(run, config, last, index), timeout, f"read {run}")
+        plan = retry_io(lambda: _plan(run, config, last, index, snapshot), timeout, f"read {run}")
         retry_io(run.require_operations, timeout, f"write to {run}")
         inherited = plan.claim.inherited or ()
         owned = retry_io(lambda: ownership.claim(run, last, me, inherited), timeout, f"write to {run}")
@@ -100,7 +105,9 @@ def _refuse_requeue_after_stop(run: Folder) -> None:
         raise Stopped("Stopped by 'hardy stop', while the job was queued. Submit it again to resume.")
 
 
-def _plan(run: Folder, config: Config, last_attempt: int, index: EventIndex) -> ResumePlan:
+def _plan(
+    run: Folder, config: Config, last_attempt: int, index: EventIndex, snapshot: Found | None
+) -> ResumePlan:
     catalog, settings, status = Catalog(run), config.settings, read_status(run)
     hint = status.checkpoint if status else None
     claim, events = ownership.newest_claim(run), index.key_events()
@@ -114,7 +121,13 @@ def _plan(run: Folder, config: Config, last_attempt: int, index: EventIndex) -> 
         reasons = {str(name): catalog.why_set_aside(name) for name in listing.set_aside}
         raise all_damaged(catalog.root, reasons, is_own=True)
     is_new_run, is_fresh, layout = False, False, saved_layout(newest)
-    if names and (names[0].step > 0 or newest is None):
+    if snapshot and not _is_current(snapshot, names, claim, attempts):
+        snapshot = None
+    if snapshot:
+        newest = Manifest(snapshot.info.name.step, snapshot.about, {}, {}, {}, [])
+        check_changes(newest.about["config"], config.flat, settings)
+        layout = saved_layout(newest)
+    elif names and (names[0].step > 0 or newest is None):
         if newest is not None:
             check_changes(newest.about.get("config", {}), config.flat, settings)
     else:
@@ -126,14 +139,16 @@ def _plan(run: Folder, config: Config, last_attempt: int, index: EventIndex) -> 
         folders, is_new_run = locate(settings.resume_from), True
         layout = saved_layout(newest := newest_manifest(folders))
     last_final = max((attempt.number for attempt in attempts if attempt.is_final), default=0)
-    skips_from = names[0].step if names else 0
+    skips_from = snapshot.info.name.step if snapshot else names[0].step if names else 0
+    updates = newest.state.get("progress", {}).get("updates", 0) if newest else 0
     dropped, skipped = ([], []) if is_fresh else skips_ahead_of(skips_from, index)
     return ResumePlan(
         claim=claim,
         checkpoints=tuple(folder.name for folder in folders),
+        has_snapshot=snapshot is not None,
         is_new_run=is_new_run,
         layout=layout,
-        updates=newest.state.get("progress", {}).get("updates", 0) if newest else 0,
+        updates=snapshot.updates if snapshot else updates,
         is_fresh=is_fresh,
         skips_from=skips_from,
         dropped_samples=tuple(dropped),
@@ -143,6 +158,19 @@ def _plan(run: Folder, config: Config, last_attempt: int, index: EventIndex) -> 
         rollbacks=sum(isinstance(event, RollbackEvent) and event.attempt > last_final for event in events),
         warnings=tuple(_warnings(catalog, listing, claim)),
     )
+
+
+def _is_current(snapshot: Found, checkpoints: list[Name], claim: Claim, attempts: list[Attempt]) -> bool:
+    """Whether the snapshot is the newest state of this run. It needs a checkpoint to fall back on."""
+    name = snapshot.info.name
+    if not checkpoints or name.run_id != claim.run_id:
+        return False
+    # Within a step, only a rescue is numbered along with the checkpoints.
+    is_newest = name >= checkpoints[0] if snapshot.is_rescue else name.step > checkpoints[0].step
+    # A node may come back with a snapshot from before the others went on without it, or went back.
+    later = [attempt for attempt in attempts if attempt.number > name.attempt]
+    is_passed_by = any(a.updates_at_start is not None and a.snapshot != str(name) for a in later)
+    return is_newest and not is_passed_by
 
 
 def _inherited_ids(listing: Listing, claim: Claim, events: list[Event]) -> tuple[str, ...]:

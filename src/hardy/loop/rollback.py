@@ -13,6 +13,7 @@ from hardy.loop.data_check import DataCheck
 from hardy.loop.restore import Restorer
 from hardy.progress import Phase
 from hardy.rundir.events import EventKind, RollbackEvent, SkipEvent
+from hardy.snapshot.periodic import PeriodicSnapshots
 from hardy.state.registry import StateRegistry
 
 MOST_ROLLBACKS = 5
@@ -30,6 +31,7 @@ class Rollback:
         *,
         state: StateRegistry,
         saver: Saver,
+        snapshots: PeriodicSnapshots,
         restorer: Restorer,
         data: DataCheck,
         skip_log: SkipLog,
@@ -38,7 +40,7 @@ class Rollback:
         self._context, self._peers, self._progress = context, context.peers, context.progress
         self._catalog, self._state, self._saver = catalog, state, saver
         self._restorer, self._skip_log, self._count = restorer, skip_log, earlier_rollbacks
-        self._data = data
+        self._data, self._snapshots = data, snapshots
         self._check_until = -1
         """Up to this step, the weights are checked after every update."""
 
@@ -72,6 +74,7 @@ class Rollback:
     def reload_if_replicas_differ(self) -> None:
         """Load the last save, if it found the ranks to differ. It holds the state that most of them share."""
         if self._saver.replicas_differ:
+            self._snapshots.discard()
             self._load_newest(self._progress.step, "the replicas differ")
             raise _RolledBack
 
@@ -79,6 +82,7 @@ class Rollback:
         recorder, found_at = self._context.recorder, self._progress.step
         with suppress(BadWeights):
             self._saver.finish()
+        self._snapshots.discard()
         if self._count >= MOST_ROLLBACKS:
             problem = (
                 f"Stopped at step {found_at}: {why}, after {self._count} rollbacks. Lower the learning rate."

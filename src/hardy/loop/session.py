@@ -6,7 +6,9 @@ from contextlib import ExitStack, closing
 from typing import Any, NoReturn, TypeVar
 
 import torch
+from torch.distributed import ProcessGroup
 
+from hardy.checkpoint.store import SaveInFlight
 from hardy.cluster import node_name
 from hardy.config.loading import Config
 from hardy.distributed.activity import Activity
@@ -39,6 +41,7 @@ from hardy.reporting.recorder import Recorder
 from hardy.rundir.crash_traceback import capturing_crash_traceback
 from hardy.rundir.events import notice
 from hardy.rundir.storage import Folder
+from hardy.snapshot.node import Found
 from hardy.state.lock import StateLock
 from hardy.transfers import raise_if_broken
 
@@ -51,7 +54,7 @@ def run_in_session(
     place: RankInfo,
     device: torch.device,
     progress: Progress,
-    work: "Callable[[Session, Strategy], T]",
+    work: "Callable[[Session], T]",
 ) -> T:
     """Join the job and return what `work` returns, or else end the process with the run's exit code."""
     launcher, activity, timeout = LauncherClient(place.rank), Activity(), config.settings.faults.stall_timeout
@@ -84,7 +87,7 @@ class Session:
         channel: ControlChannel,
     ) -> None:
         self.context, self.config, self.run_dir = context, config, run_dir
-        self.place, self.channel, self._launcher = place, channel, launcher
+        self.place, self.channel, self.launcher = place, channel, launcher
         self.lock = StateLock(context.device)
         self.cleanup = ExitStack()
         """Closed while the ranks are still together."""
@@ -93,6 +96,8 @@ class Session:
         self._run: OwnedRun | None = None
         self._rescuer: Rescuer | None = None
         self._groups: ProcessGroups | None = None
+        self._strategy: Strategy | None = None
+        self._early_save: SaveInFlight | None = None
         self._own_alarm: Alarm | None = None
         self._gpu = GpuMonitor(place.rank, context.device)
         self._watchdog = Watchdog(
@@ -103,7 +108,7 @@ class Session:
             lambda alarm: self._shutdown().exit_after_alarm(self._own_alarm or alarm),
         )
 
-    def run(self, work: "Callable[[Session, Strategy], T]") -> T:
+    def run(self, work: "Callable[[Session], T]") -> T:
         try:
             return self._run_in_order(work)
         except Exception as error:
@@ -119,9 +124,9 @@ class Session:
                 stack.callback(self._run.close)
             stack.callback(self.cleanup.close)
 
-    def acquire_run(self) -> OwnedRun:
+    def acquire_run(self, snapshot: Found | None) -> OwnedRun:
         """Take the run folder over. From here on, the attempt's end is recorded there."""
-        peers, stops, launcher = self.context.peers, self.context.stops, self._launcher
+        peers, stops, launcher = self.context.peers, self.context.stops, self.launcher
         if peers.rank == 0:
             note_run_dir(str(self.run_dir))
             request_stop_in_time(stops, self.context.settings.time_limit, launcher.started)
@@ -129,7 +134,7 @@ class Session:
         def acquire() -> Any:
             if launcher.is_restart and (reason := stops.pending()):
                 raise reason
-            return to_json(acquire_run(self.run_dir, self.config, launcher))
+            return to_json(acquire_run(self.run_dir, self.config, launcher, snapshot))
 
         plan = from_json(ResumePlan, peers.run_on_rank_zero("resume plan", acquire))
         self._run = run = OwnedRun(self.context, self.run_dir, plan, launcher)
@@ -141,13 +146,31 @@ class Session:
         peers.barrier("owned")  # No rank may fail before rank 0 is able to record it.
         return run
 
+    def connect(self) -> Strategy:
+        """Open the GPU and the process groups, unless that is done."""
+        if self._strategy is None:
+            device, peers, channel = self.context.device, self.context.peers, self.channel
+            self._groups = groups = ProcessGroups(device, peers, channel.store, channel.own_addresses)
+            self._gpu.open(own := groups.own)
+            self._strategy = Strategy() if own is None else DDPStrategy(self.context, own, self._gpu)
+        return self._strategy
+
+    @property
+    def own_group(self) -> ProcessGroup | None:
+        return self._groups.own if self._groups else None
+
+    def finish_before_leaving(self, save: SaveInFlight) -> None:
+        """Have an error in the start-up wait for this save, which holds the last attempt's rescue."""
+        self._early_save = save
+        self.cleanup.callback(save.thread.join)
+
     def start_training(self, rescuer: Rescuer) -> None:
         """Note that training begins. From here on, an alarm leads to a rescue checkpoint."""
-        self._rescuer = rescuer
+        self._rescuer, self._early_save = rescuer, None
 
-    def _run_in_order(self, work: "Callable[[Session, Strategy], T]") -> T:
+    def _run_in_order(self, work: "Callable[[Session], T]") -> T:
         try:
-            result = work(self, self._make_strategy())
+            result = work(self)
         except StopTraining as stop:
             self._end(stop.error)
             raise SystemExit(stop.error.exit_code) from stop.error
@@ -157,17 +180,11 @@ class Session:
         self._end(None)
         return result
 
-    def _make_strategy(self) -> Strategy:
-        device, peers, channel = self.context.device, self.context.peers, self.channel
-        self._groups = groups = ProcessGroups(device, peers, channel.store, channel.own_addresses)
-        self._gpu.open(groups.own)
-        return Strategy() if groups.own is None else DDPStrategy(self.context, groups.own, self._gpu)
-
     def _shutdown(self) -> Shutdown:
         run = self._run
         context = run.context if run else self.context
         return Shutdown(
-            context, self.run_dir, launcher=self._launcher, lock=self.lock, run=run, rescuer=self._rescuer
+            context, self.run_dir, launcher=self.launcher, lock=self.lock, run=run, rescuer=self._rescuer
         )
 
     def _end(self, error: HardyError | None) -> None:
@@ -181,6 +198,8 @@ class Session:
         """Handle an error that this rank has alone, and that no step could undo."""
         if isinstance(error, PeerLost) or classification.is_lost_peer(error):
             self._watchdog.alarmed.wait(2)  # It knows which rank went first, and why.
+        while self._early_save and self._early_save.thread.is_alive() and not self._watchdog.alarmed.is_set():
+            self._early_save.thread.join(0.1)
         error = self._root_cause(error)
         alarm, is_broken = self._alarm_for(error), classification.is_broken_device(error)
         can_clean_up = self.place.world_size == 1 and not is_broken

@@ -127,7 +127,7 @@ class Shutdown:
                 self._elect_reporter(self._run, alarm)
                 self._show_progress(timeout)
                 if is_consistent and may_rescue:
-                    self._rescue(self._run, alarm.error, timeout)
+                    self._rescue(self._run, alarm, timeout)
         except Replaced:
             pass
         except OSError as error:
@@ -163,7 +163,7 @@ class Shutdown:
         self._status_writes.put(lambda: run.write_last_status(error, timeout=0))
         self._status_writes.wait(self._recording_timeout)
 
-    def _rescue(self, run: OwnedRun, error: HardyError, timeout: float) -> None:
+    def _rescue(self, run: OwnedRun, alarm: Alarm, timeout: float) -> None:
         if (
             self._rescuer is None
             or not self._rescuer.is_possible()
@@ -172,9 +172,16 @@ class Shutdown:
             return
         if not self._is_reporter:  # So that no other rank's status comes after the rescuer's.
             time.sleep(0.02)
-        if self._rescuer.run(self._show_progress):
+
+        def allow_restart() -> None:
+            self._status_writes.wait(self._limits.stall_timeout)  # Or it might replace the next attempt's.
+            self._report(alarm.error, alarm.culprit, is_saving=True)
+
+        # After a GPU's failure the next attempt may never get as far as to save what is in memory.
+        will_restart = isinstance(alarm.error, Crashed) and not alarm.faulty_host
+        if self._rescuer.run(self._show_progress, allow_restart if will_restart else None):
             say(f"The state of step {self._context.progress.step} is saved, so nothing before it is lost.")
-            self._write_status(run, error)
+            self._write_status(run, alarm.error)
 
     def _kill_rank(self, process: ProcessId) -> None:
         """Kill a frozen rank on this machine, which would hold up its launcher and keep its GPU."""
@@ -185,10 +192,10 @@ class Shutdown:
                 if not self._launcher.is_hardy_run:  # That one reports the cause first, and then kills it.
                     os.kill(process.pid, signal.SIGKILL)
 
-    def _report(self, error: HardyError, culprit: int | None) -> None:
+    def _report(self, error: HardyError, culprit: int | None, is_saving: bool = False) -> None:
         step = self._context.progress.step
         is_passed_on = not self._launcher.is_gone and report_to_launcher(
-            error, culprit, str(self._run_dir), step
+            error, culprit, str(self._run_dir), step, is_saving
         )
         if self._is_reporter and not is_passed_on:
             can_resume = isinstance(error, Interrupted | Stopped)

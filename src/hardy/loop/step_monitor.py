@@ -1,6 +1,6 @@
 """Watching each step: for batches that kill the process, for how long it takes, and for slow ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 
@@ -23,8 +23,18 @@ _OWN_WORK = (Phase.DATA, Phase.FORWARD, Phase.BACKWARD, Phase.UPDATE)
 
 class StepMonitor:
     def __init__(
-        self, context: RunContext, plan: ResumePlan, fatal: FatalBatches, skip_log: SkipLog, hosts: list[str]
+        self,
+        context: RunContext,
+        plan: ResumePlan,
+        fatal: FatalBatches,
+        skip_log: SkipLog,
+        *,
+        hosts: list[str],
+        has_snapshot: bool,
+        after_first_step: Callable[[], None],
     ) -> None:
+        """`has_snapshot` says that this attempt has resumed from one."""
+        self._has_snapshot, self._after_first_step = has_snapshot, after_first_step
         self._context, self._progress, self._activity = context, context.progress, context.activity
         self._fatal, self._in_flight, self._skip_log, self._hosts = fatal, fatal.in_flight, skip_log, hosts
         self._fatal_steps = {batch.step for batch in fatal.deaths if batch.loader == "train"}
@@ -38,6 +48,12 @@ class StepMonitor:
 
     def has_died_at_this_step(self) -> bool:
         return self._progress.step in self._fatal_steps
+
+    def needs_precaution(self) -> bool:
+        """Whether to wait for a checkpoint before this step. After one death in it, a snapshot will do."""
+        if not self.has_died_at_this_step():
+            return False
+        return not self._has_snapshot or len(self._fatal.deaths[BatchId(self._progress.step)]) > 1
 
     def is_skip_unconfirmed(self) -> bool:
         """Whether a batch was skipped for killing the process, and no update has yet shown that it was the cause."""
@@ -69,6 +85,7 @@ class StepMonitor:
         elif self._progress.last_update_step == step:
             activity.first_step_timeout, activity.first_step_seconds = None, seconds
             record_timing(self._context)
+            self._after_first_step()
             self._busy = self._own_work()
         if activity.steps % WINDOW_STEPS == 0 and self._context.peers.size > 1:
             self._compare_ranks()

@@ -9,16 +9,15 @@ from hardy.loop.build import build, make_evaluator
 from hardy.loop.restore import Restorer
 from hardy.loop.session import Session
 from hardy.loop.spec import MakeSpec
-from hardy.parallel.strategy import Strategy
 from hardy.rundir.events import notice
 from hardy.rundir.storage import Folder
 
 
 def validate(
-    make_spec: MakeSpec, checkpoint: str | None, has_model: bool, session: Session, strategy: Strategy
+    make_spec: MakeSpec, checkpoint: str | None, has_model: bool, session: Session
 ) -> dict[str, float]:
     """Validate a checkpoint, or else the model that an earlier call has left, if the trainer `has_model`."""
-    context, skip_log = session.context, SkipLog()
+    context, strategy, skip_log = session.context, session.connect(), SkipLog()
     spec = make_spec(context, strategy, None)
     sources = BatchSources(context, strategy.data_rank, spec.classify_error, skip_log)
     session.cleanup.callback(sources.close)

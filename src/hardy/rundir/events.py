@@ -107,6 +107,7 @@ class StartEvent(Event):
     launch: str | None = None
     fresh: bool = False
     checkpoint: str | None = None
+    snapshot: str | None = None
     updates: int | None = None
     sharded_loaders: list[str] = field(default_factory=list)
 

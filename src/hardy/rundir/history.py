@@ -53,6 +53,7 @@ def _summarise(run: Folder, number: int, events: list[Event]) -> Attempt:
         first_step_seconds=(timing.first_step if timing else None) or 0.0,
         crash_traceback=crash_traceback,
         culprit=end.culprit if end else None,
+        snapshot=start.snapshot if start else None,
     )
 
 

@@ -20,7 +20,7 @@ class StateLock:
         """Whether a change has raised an error half way."""
         self._gpu = device if device.type == "cuda" else None
         self._last_change: torch.cuda.Event | None = None
-        self._pending_copy: Callable[[], None] | None = None
+        self._pending_copies: list[Callable[[], None]] = []
 
     def __enter__(self) -> None:
         self.wait_for_copy()
@@ -32,12 +32,12 @@ class StateLock:
 
     def delay_next_change(self, wait: Callable[[], None]) -> None:
         """Have `wait` called before anything changes. A save copies the optimizers while the next step runs."""
-        self._pending_copy = wait
+        self._pending_copies.append(wait)
 
     def wait_for_copy(self) -> None:
-        if self._pending_copy is not None:
-            self._pending_copy()
-            self._pending_copy = None
+        while self._pending_copies:
+            self._pending_copies[-1]()
+            self._pending_copies.pop()
 
     def acquire(self) -> None:
         """Enter without waiting for a save's copy, to read the state or to undo a step."""

@@ -1,4 +1,4 @@
-"""Where a state is restored from. A checkpoint folder is one such source, and memory could be another."""
+"""Where a state is restored from. Checkpoint folders and snapshots are such sources."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol

@@ -27,6 +27,8 @@ class StepReport:
     stop: HardyError | None = None
     """A request to stop after this step."""
     save_due_or_failed: bool = False
+    snapshot_due: bool = False
+    """On all ranks."""
 
     @property
     def means(self) -> dict[str, float]:
@@ -47,19 +49,25 @@ class StepReport:
             buffers_resized=self.buffers_resized or other.buffers_resized,
             stop=self.stop or other.stop,
             save_due_or_failed=self.save_due_or_failed or other.save_due_or_failed,
+            snapshot_due=self.snapshot_due and other.snapshot_due,
         )
 
 
 class Vote:
     """Merges the ranks' reports. Whatever depends on a clock or a signal passes through it, so all act the same."""
 
-    def __init__(self, context: RunContext, save_due_or_failed: Callable[[], bool] = lambda: False) -> None:
+    def __init__(
+        self,
+        context: RunContext,
+        save_due_or_failed: Callable[[], bool] = lambda: False,
+        snapshot_due: Callable[[], bool] = lambda: False,
+    ) -> None:
         self._peers, self._activity, self._stops = context.peers, context.activity, context.stops
-        self._save_due_or_failed = save_due_or_failed
+        self._save_due_or_failed, self._snapshot_due = save_due_or_failed, snapshot_due
 
     def __call__(self, report: StepReport) -> StepReport:
         report.stop = self._stops.pending() or report.stop
-        report.save_due_or_failed = self._save_due_or_failed()
+        report.save_due_or_failed, report.snapshot_due = self._save_due_or_failed(), self._snapshot_due()
         if self._peers.size > 1:
             self._activity.enter(Phase.REDUCE)
             report = self._peers.reduce("vote", report, StepReport.merged, _encode, _decode)

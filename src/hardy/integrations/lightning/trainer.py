@@ -3,7 +3,7 @@
 import inspect
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from hardy.data.adapters import holds_loaders
 from hardy.data.batch import Layout, Unit, ValidationNeeds
 from hardy.distributed.context import RunContext
 from hardy.distributed.gpu import open_gpu
+from hardy.distributed.peers import Peers
 from hardy.distributed.placement import find_placement
 from hardy.errors import UsageError
 from hardy.faults.classification import is_faulty_gpu
@@ -33,12 +34,14 @@ from hardy.integrations.lightning.saved import CheckpointHooks, hyperparameters
 from hardy.integrations.lightning.trainer_proxy import LightningState, TrainerProxy, call_hook
 from hardy.launch.exits import exit_on_error
 from hardy.launch.schedulers.job_files import give_up_node
+from hardy.launch.standby.rank import Standby
 from hardy.loop.spec import TrainerSpec
 from hardy.parallel.strategy import Strategy
 from hardy.state.metrics import state_names
 from hardy.tensors import copy_tensors
 from hardy.trainer import Trainer
 
+_CPU = torch.device("cpu")
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step")
 _CALLED = (
@@ -80,8 +83,7 @@ class LightningTrainer(Trainer):
             if name in sys.modules:  # It guessed when it was imported, and does not know every launcher.
                 sys.modules[name].rank_zero_only.rank = self.rank
         if callable(module) and not isinstance(module, torch.nn.Module):
-            self._start_gpu()
-            seeds.seed_all(seeds.derive(self.cfg.trainer.seed, "module"), self.device)
+            self._seed_for_module()
             module = module()
         with exit_on_error():
             if not is_lightning(module, "LightningModule"):
@@ -101,7 +103,7 @@ class LightningTrainer(Trainer):
         self._owners = [owner for owner in (datamodule, module) if owner is not None]
         self._transfers = [(o, name) for name in _TRANSFER_HOOKS for o in self._first_to_define(name)]
         self.__log_state = LogState(self, self.__lightning, lambda: self._current.context)
-        self._is_set_up = False
+        self._is_set_up = self._was_standby = False
         self._val_batches: dict[int, int] = {}
         self._val_totals: Totals = {}
         for owner in self._owners:
@@ -109,6 +111,19 @@ class LightningTrainer(Trainer):
         self._hardy_private = frozenset(name for name in vars(self).keys() - earlier if name[0] == "_") | {
             "_current"
         }
+
+    def _seed_for_module(self) -> None:
+        key = seeds.derive(self.cfg.trainer.seed, "module")
+
+        def seed_gpu() -> None:
+            self._start_gpu()
+            seeds.seed_gpu(key, self.device)
+
+        if standby := Standby.if_waiting():
+            standby.on_promotion.append(seed_gpu)
+        else:
+            seed_gpu()
+        seeds.seed_all(key, _CPU)
 
     def _start_gpu(self) -> None:
         """Start CUDA, whose generator must exist to be seeded. This is before `fit` can handle a failed GPU."""
@@ -126,20 +141,25 @@ class LightningTrainer(Trainer):
 
     def configure_model(self) -> Any:
         if not self._is_set_up:
-            place = find_placement()
-            for owner in self._owners:
-                is_first = (place.local_rank if owner.prepare_data_per_node else place.rank) == 0
-                self._current.context.peers.run_on_all(
-                    "prepare", owner.prepare_data if is_first else type(None)
-                )
+            is_standby = self._was_standby = Standby.if_waiting() is not None
+            if not is_standby:
+                self._prepare_data(self._current.context.peers)
+            elif self.world_size == 1:  # Else the live job has done it, and the others could not wait for it.
+                self._prepare_data(Peers())
             # As if all had prepared.
-            seeds.seed_all(seeds.derive(self.cfg.trainer.seed, "setup"), self.device)
+            seeds.seed_all(seeds.derive(self.cfg.trainer.seed, "setup"), _CPU if is_standby else self.device)
             for owner in self._owners:
                 owner.setup(stage="fit")
             self._call("configure_model")
             self._is_set_up = True
         self.__log_state.begin()
         return self.model
+
+    def _prepare_data(self, peers: Peers, only_wait: bool = False) -> None:
+        place = find_placement()
+        for owner in self._owners:
+            is_first = (place.local_rank if owner.prepare_data_per_node else place.rank) == 0
+            peers.run_on_all("prepare", owner.prepare_data if is_first and not only_wait else type(None))
 
     def configure_optimizers(self) -> Any:
         optimizer, self.__lightning.schedulers = with_lightning_defaults(self._call("configure_optimizers"))
@@ -323,10 +343,17 @@ class LightningTrainer(Trainer):
         owners = {"hparams": self.model, "datamodule.hparams": self.datamodule}
         return replace(config, flat=hyperparameters(owners, config.flat) | config.flat)
 
+    def _hardy_start_up(self) -> dict[str, Callable[[], Any]]:
+        """This includes `setup`. The loaders depend on the checkpoint's batch size, which is not known yet."""
+        return {"configure_model": self.configure_model}
+
     def _hardy_spec(
         self, context: RunContext, strategy: Strategy, saved_layout: Layout | None
     ) -> TrainerSpec:
         self._current, self.__lightning.stage = _Job(context, strategy, saved_layout), None
+        if self._was_standby:  # Another node may have had none, and waits for this one.
+            self._was_standby = False
+            self._prepare_data(context.peers, only_wait=True)
         spec = super()._hardy_spec(context, strategy, saved_layout)
         hooks = dict(spec.hooks)
         is_plain = type(self).on_before_update is LightningTrainer.on_before_update

@@ -16,8 +16,8 @@ from hardy.launch.event_loop import STOP_SIGNALS, EventLoop, say
 from hardy.launch.flags import Flags, split_list
 from hardy.launch.forkserver.imports import Imports
 from hardy.launch.forkserver.preload import CORE, ON_DEMAND, RANK_VARIABLES, PreloadFailure
-from hardy.launch.forkserver.rank import RankSpec
 from hardy.launch.forkserver.server import Exited, ServerConfig, Started, kill_session
+from hardy.launch.protocol import RankSpec
 
 # This takes the current folder off the path, and leaves no name in __main__, which becomes the script's.
 _SERVE = (
@@ -31,6 +31,7 @@ _FRESH = "Ranks start as fresh processes, which makes restarts slower."
 
 class ForkServer:
     _channel: Connection
+    _started: list[int]
     _preload_failure: PreloadFailure | None
 
     def __init__(self, flags: Flags, event_loop: EventLoop, scratch: Path, started: float) -> None:
@@ -41,27 +42,34 @@ class ForkServer:
         self._modules = _modules_to_preload(flags)
         self._on_demand = bool(self._modules)
         self._ranks: set[int] = set()
+        self._orphans: set[int] = set()
+        """Ranks of a server that is gone, whose exits nobody reports."""
+        self._killed: set[int] = set()
+        self._exits: list[Exited] = []
         self._spawn()
+
+    @property
+    def can_fork(self) -> bool:
+        return not (self._preload_failure or self.lost)
 
     def start(self, specs: list[RankSpec]) -> list[int]:
         """Fork the ranks and return their process ids, or none if a signal comes first."""
-        self.exits()
-        if self._preload_failure or self.lost:
+        self._read_messages()
+        if not self.can_fork:
             self._replace()
         while not self._event_loop.signals:
-            with suppress(ConnectionError):
-                self._channel.send(specs)
+            self.request(specs)
             deadline = self._event_loop.now() + _PRELOAD_SECONDS
-            while not (self._channel.poll() or self._event_loop.signals or self._event_loop.now() > deadline):
-                self._event_loop.wait(1.0, self._channel.fileno())
-            answer = self._receive()
-            if isinstance(answer, Started):
-                self._ranks, self._has_forked = set(answer.pids), True
-                return answer.pids
+            while not (pids := self.requested_pids()) and self.can_fork:
+                if self._event_loop.signals or self._event_loop.now() > deadline:
+                    break
+                self.wait(1.0)
+            if pids:
+                return pids
             if self._event_loop.signals:
                 self._kill()
                 break
-            if answer is None and not self._has_forked:
+            if not self._preload_failure and not self._has_forked:
                 if not self._modules:
                     raise Interrupted(
                         "The process that starts the ranks has died. Is this node out of memory?"
@@ -72,30 +80,57 @@ class ForkServer:
             self._replace()
         return []
 
+    def request(self, specs: list[RankSpec]) -> bool:
+        """Ask for ranks without waiting for them. Returns False if the server is known not to fork."""
+        if self.can_fork:
+            with suppress(ConnectionError):
+                self._channel.send(specs)
+        return self.can_fork
+
+    def requested_pids(self) -> list[int]:
+        """The answer to the last request, once. Empty until it has come."""
+        self._read_messages()
+        pids, self._started = self._started, []
+        return pids
+
+    def kill_requested(self, pids: list[int]) -> None:
+        """Kill the ranks of the last request. If `pids` is empty, that is done as soon as they exist."""
+        if not (pids := pids or self.requested_pids()):
+            self._unwanted_answers += 1
+        self._kill_ranks(pids)
+
+    def are_running(self, pids: list[int]) -> bool:
+        self._read_messages()
+        return self._ranks.issuperset(pids) and all(map(_is_running, pids))
+
     def exits(self) -> list[Exited]:
-        exits = []
-        while (message := self._receive()) is not None:
-            if isinstance(message, Exited):
-                exits.append(message)
-                self._ranks.discard(message.pid)
-        if self.lost:
-            for pid in [pid for pid in self._ranks if not _is_running(pid)]:
-                kill_session(pid)
-                exits.append(Exited(pid, -signal.SIGTERM, time.time()))  # What it got when its parent died.
-                self._ranks.remove(pid)
+        self._read_messages()
+        for pid in [pid for pid in self._orphans if not _is_running(pid)]:
+            kill_session(pid)
+            self._exits.append(Exited(pid, -signal.SIGTERM, time.time()))  # What it got when its parent died.
+            self._orphans.remove(pid)
+        exits, self._exits = self._exits, []
         return exits
 
     def wait(self, seconds: float) -> None:
         self._event_loop.wait(seconds, *([] if self.lost else [self._channel.fileno()]))
 
     def close(self) -> None:
+        deadline = time.monotonic() + _KILL_SECONDS
+        while (self._killed & self._ranks or self._unwanted_answers) and self.can_fork:
+            if time.monotonic() > deadline:
+                break
+            self.wait(0.1)
+            self._read_messages()
         self._channel.close()
-        if not self._ranks:  # Otherwise the launcher itself has failed, and the server shuts them down.
+        if self._ranks <= self._killed:  # Otherwise the launcher has failed, and the server shuts them down.
             self._kill()
 
     def _spawn(self) -> None:
         self.lost, self._has_forked = False, False
         self._preload_failure = None
+        self._started = []
+        self._unwanted_answers = 0
         self._channel, theirs = Pipe()
         program = self._flags.program
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, *self._flags.extra_signals])
@@ -115,14 +150,37 @@ class ForkServer:
         )
         self._channel.send(config)
 
-    def _receive(self) -> object | None:
+    def _read_messages(self) -> None:
         try:
-            message = self._channel.recv() if not self.lost and self._channel.poll() else None
+            while not self.lost and self._channel.poll():
+                self._take(self._channel.recv())
         except (EOFError, ConnectionError):
-            self.lost, message = True, None
+            self._note_lost()
+
+    def _take(self, message: PreloadFailure | Started | Exited) -> None:
         if isinstance(message, PreloadFailure):
             self._preload_failure = message
-        return message
+        elif isinstance(message, Exited):
+            self._exits.append(message)
+            self._ranks.discard(message.pid)
+            self._killed.discard(message.pid)
+        else:
+            self._ranks.update(message.pids)
+            self._has_forked = True
+            if self._unwanted_answers:
+                self._unwanted_answers -= 1
+                self._kill_ranks(message.pids)
+            else:
+                self._started = message.pids
+
+    def _kill_ranks(self, pids: list[int]) -> None:
+        for pid in (self._ranks | self._orphans).intersection(pids):
+            self._killed.add(pid)
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    def _note_lost(self) -> None:
+        self.lost, self._orphans, self._ranks = True, self._orphans | self._ranks, set()
 
     def _replace(self) -> None:
         self._kill()
@@ -149,7 +207,7 @@ class ForkServer:
         # It may be stuck in the kernel, importing from a dead disk.
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_KILL_SECONDS)
-        self.lost = True
+        self._note_lost()
 
 
 def _environment(flags: Flags, started: float) -> dict[str, str]:

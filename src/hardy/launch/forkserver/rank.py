@@ -6,7 +6,6 @@ import runpy
 import signal
 import sys
 import traceback
-from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import TracebackType
@@ -14,27 +13,29 @@ from typing import Any
 
 from hardy.launch.flags import Program
 from hardy.launch.forkserver import preload
-from hardy.launch.protocol import ExitReport, ReportDir, write_atomically
+from hardy.launch.protocol import (
+    NEW_FOR_EACH_ATTEMPT,
+    VARIABLE,
+    ExitReport,
+    RankSpec,
+    ReportDir,
+    write_atomically,
+)
+from hardy.launch.standby.rank import Standby
 
-
-@dataclass(frozen=True)
-class RankSpec:
-    environment: dict[str, str]
-    stdout: str
-    """A file, or empty for the launcher's own."""
-    stderr: str
-    cores: frozenset[int] | None = None
+_specs: list[RankSpec] = []
+"""This process's. A standby gets a second one when it is promoted."""
 
 
 def run_rank(program: Program, rank: RankSpec, demand: Path) -> None:
     """Run the script. `demand` is the file that tells the server that the on-demand module was needed."""
     os.environ.update(rank.environment)
-    for descriptor, path in ((1, rank.stdout), (2, rank.stderr)):
-        if path:
-            with open(path, "ab") as file:
-                os.dup2(file.fileno(), descriptor)
     if rank.cores:
         os.sched_setaffinity(0, rank.cores)
+    if rank.standby_methods is None:
+        _take_on(rank)
+    else:
+        Standby(rank, program.target, _take_on)
     if program.command:
         _release_signals()
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, which other programs inherit.
@@ -43,9 +44,19 @@ def run_rank(program: Program, rank: RankSpec, demand: Path) -> None:
     preload.become_rank()
     if preload.ON_DEMAND not in sys.modules:
         sys.meta_path.insert(0, _DemandFinder(demand))
-    _hand_errors_to_launcher(also_print=bool(rank.stderr))
+    _hand_errors_to_launcher()
     _release_signals()
     run_as_main(program)
+
+
+def _take_on(rank: RankSpec) -> None:
+    """Set what differs between a standby and the rank that it becomes."""
+    os.environ.update({name: rank.environment[name] for name in NEW_FOR_EACH_ATTEMPT})
+    for descriptor, path in ((1, rank.stdout), (2, rank.stderr)):
+        if path:
+            with open(path, "ab") as file:
+                os.dup2(file.fileno(), descriptor)
+    _specs.append(rank)
 
 
 def _release_signals() -> None:
@@ -70,17 +81,16 @@ def run_as_main(program: Program) -> None:
         exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), namespace)
 
 
-def _hand_errors_to_launcher(also_print: bool) -> None:
+def _hand_errors_to_launcher() -> None:
     """The launcher prints the first traceback, instead of each rank its own."""
-    pid = os.getpid()
-    reports, rank = ReportDir.from_environment(), int(os.environ["RANK"])
-    assert reports is not None
+    pid, rank = os.getpid(), int(os.environ["RANK"])
 
     def hook(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
         while frames and frames.tb_frame.f_code.co_filename in _LAUNCHER_FILES:
             frames = frames.tb_next
         text = "".join(traceback.format_exception(kind, error, frames))
         report = ExitReport(130 if kind is KeyboardInterrupt else 1, text)
+        reports, also_print = ReportDir(Path(_specs[-1].environment[VARIABLE])), bool(_specs[-1].stderr)
         handed_over = os.getpid() == pid and reports.write_exit(rank, report, is_uncaught=True)
         if also_print or not handed_over:
             sys.stderr.write(text)

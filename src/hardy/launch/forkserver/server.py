@@ -18,8 +18,8 @@ from pathlib import Path
 
 from hardy.launch.flags import Program
 from hardy.launch.forkserver import preload
-from hardy.launch.forkserver.rank import RankSpec, run_rank
-from hardy.launch.protocol import mark_orphaned
+from hardy.launch.forkserver.rank import run_rank
+from hardy.launch.protocol import RankSpec, mark_orphaned
 from hardy.system import adopt_orphans, signal_on_parent_death
 
 # These remove a dead rank's semaphores and shared memory, and then exit by themselves.

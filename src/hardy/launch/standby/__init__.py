@@ -1,0 +1,1 @@
+"""The standby: the next attempt's ranks, which do their start-up while the job trains, and then wait."""
