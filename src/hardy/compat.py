@@ -142,6 +142,11 @@ def gradient_only_ddp(module: nn.Module, group: dist.ProcessGroup) -> Distribute
     return DistributedDataParallel(module, process_group=group, gradient_as_bucket_view=True, **options)
 
 
+def fix_bucket_order(ddp: DistributedDataParallel) -> None:
+    """Have the next forward lay the buckets out for good, as if the gradients had come in the parameters' order."""
+    ddp.reducer._push_all_rebuilt_params()
+
+
 def remove_hooks(ddp: DistributedDataParallel) -> None:
     ddp._remove_autograd_hooks()
 

@@ -1,5 +1,6 @@
 """`hardy run` on one node: torch's elastic agent, with forked ranks and hardy's rules for restarting."""
 
+import math
 import shutil
 import signal
 import socket
@@ -127,7 +128,8 @@ class Agent(SimpleElasticAgent):
         except HardyError as error:  # The other nodes have to hear of it.
             started, self._report = {}, replace(self._report, gave_up=(error.exit_code, str(error)))
         while self._monitor_workers(group).state == WorkerState.HEALTHY:
-            self._server.wait(self._flags.monitor_interval)
+            # Unlike an exit, a rescuer's report that it is only saving wakes nobody.
+            self._server.wait(min(self._flags.monitor_interval, 0.02 if self._ranks_here.rank_exits else math.inf))
         rank_exits = self._ranks_here.rank_exits
         if not started:
             rank = group.workers[0].global_rank

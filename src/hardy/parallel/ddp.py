@@ -1,6 +1,7 @@
 """Stock DDP, driven so that every rank finishes every reduction, whatever happened to its own batch."""
 
 from collections.abc import Callable, Iterable
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -71,11 +72,12 @@ class DDPStrategy(Strategy):
 class _Caller(nn.Module):
     """Holds the parameters for DDP, and calls the user's step as its forward."""
 
-    def __init__(self, parameters: list[nn.Parameter], sparse: list[nn.Module]) -> None:
+    def __init__(self, parameters: list[nn.Parameter], sparse: dict[int, nn.Module]) -> None:
+        """DDP finds them in this order. It knows a sparse gradient only by its module, given by the weight's id."""
         super().__init__()
-        self.sparse = nn.ModuleList(sparse)  # DDP knows sparse gradients only by their module.
-        own = {id(parameter) for parameter in self.sparse.parameters()}
-        self.held = nn.ParameterList(parameter for parameter in parameters if id(parameter) not in own)
+        self.parts = nn.ModuleList()
+        for is_sparse, some in groupby(parameters, lambda parameter: id(parameter) in sparse):
+            self.parts.extend([sparse[id(weight)] for weight in some] if is_sparse else [nn.ParameterList(some)])
 
     def forward(self, call: Callable[[], Any]) -> Any:
         return call()
@@ -99,10 +101,15 @@ class DDPReducer(Reducer):
         sparse = {id(module.weight): module for module in embeddings if id(module.weight) in wanted}
         self._sparse = set(sparse)
         # Buffers are shared after the reduction instead, where a failed rank cannot miss the call.
-        self._ddp = compat.gradient_only_ddp(_Caller(parameters, list(sparse.values())), group)
+        self._ddp = compat.gradient_only_ddp(_Caller(parameters[::-1], sparse), group)
         self._before: list[tuple[torch.Tensor | None, int]] | None = None
         self._unused: set[int] = set()
-        self._fix_bucket_order()
+        for parameter in parameters:
+            parameter.grad = None
+        # DDP reorders its buckets after the first backward, which changes the order of summation. Here
+        # the order is the same in every process: last layer first, as real gradients tend to come.
+        compat.fix_bucket_order(self._ddp)
+        self.forward(lambda: None, is_last=False)  # The reordering is a collective in the next forward.
         self._hook = parameters[0].register_post_accumulate_grad_hook(self._after_first_layer)
 
     def _after_first_layer(self, _: torch.Tensor) -> None:
@@ -114,17 +121,6 @@ class DDPReducer(Reducer):
     def close(self) -> None:
         self._hook.remove()
         compat.remove_hooks(self._ddp)
-
-    def _fix_bucket_order(self) -> None:
-        # DDP reorders its buckets after the first backward, which changes the order of summation. Here
-        # that backward is the same in every process: last layer first, as real gradients tend to come.
-        self.forward(lambda: None, is_last=True)
-        for index in reversed(range(len(self._parameters))):
-            self._add_zeros([index])
-        self._before, self._unused = None, set()
-        for parameter in self._parameters:
-            parameter.grad = None
-        self.forward(lambda: None, is_last=False)  # The reordering is a collective in the next forward.
 
     def forward(self, step: Callable[[], Any], is_last: bool) -> Any:
         self._ddp.require_backward_grad_sync = is_last
