@@ -1,8 +1,8 @@
-"""A seeded storm of real faults on three ranks under `hardy run`, compared with an undisturbed run.
+"""A seeded storm of real faults on three ranks under `hardy run --standby`, compared with an undisturbed run.
 
 It passes if every fault fires, nothing hangs, no process stays behind, no sample is dropped, and the weights,
 buffers, optimizer, EMA, state and every step's metrics are bit-identical. The seed fixes the faults, not the races
-they cause.
+they cause. With ZeRO the ranks take snapshots, and without it every rescue goes by way of memory.
 """
 
 import argparse
@@ -38,12 +38,16 @@ IN_A_STEP = ["data", "forward", "backward", "mid backward", "reduce", "update", 
 BETWEEN_STEPS = ["validation", "hook", "mid hook", "save"]
 ON_RANK_0 = ["save begun", "save written", "save committed", "prune"]
 AT_START = ["import", "start", "configure", "restore", "fit start"]
-IN_A_RESCUE = ["rescue begun", "rescue written", "rescue committed"]
+IN_A_RESCUE = ["rescue copied", "rescue in memory", "rescue begun", "rescue written", "rescue committed"]
+IN_A_SNAPSHOT = ["snapshot begun", "snapshot copied", "snapshot committed"]
+STANDBY_SHARE = 0.6
+"""Of the faults: those that wait for a standby to be ready."""
 
 ACTIONS = {  # How often, the signal, who gets it, and whether it ends the attempt.
     "kill": (46, "SIGKILL", "rank", True),
     "kill soon": (14, "SIGALRM", "rank", True),
     "kill job": (6, "SIGKILL", "job", True),
+    "kill standby": (8, "SIGKILL", "standby", False),
     "kill worker": (12, "SIGKILL", "worker", False),
     "freeze": (6, "SIGSTOP", "rank", True),
     "freeze worker": (1, "SIGSTOP", "worker", False),
@@ -70,7 +74,7 @@ class SoakFailed(Exception):
     pass
 
 
-def plan_faults(count, seed):
+def plan_faults(count, seed, zero):
     """Each fault in training may be followed by one in the rescue, the last save or the restart it causes."""
     choices, decks, faults, step = random.Random(seed), {}, [], 0
 
@@ -80,7 +84,7 @@ def plan_faults(count, seed):
         return decks[kind].pop()
 
     def add(action, places, when):
-        place = deal((action, when), places)
+        place = deal((action, when, len(places)), places)
         rank = (
             0
             if place in [*ON_RANK_0, "save fsync"]
@@ -90,20 +94,24 @@ def plan_faults(count, seed):
         )
         fault = dict(zip(("signal", "victim", "is_fatal"), ACTIONS[action][1:], strict=True))
         fault |= {"number": len(faults), "action": action, "place": place, "rank": rank, "when": when}
-        faults.append(fault | {"step": step, "delay": choices.uniform(0.001, 0.03)})
+        fault |= {"step": step, "awaits_standby": choices.random() < STANDBY_SHARE}
+        faults.append(fault | {"delay": choices.uniform(0.001, 0.03)})
 
     while len(faults) < count:
         step += STEPS_BETWEEN_FAULTS
         action = deal("actions", [name for name, (often, *_) in ACTIONS.items() for _ in range(often)])
-        places = {"storage": ["save fsync"], "log": IN_A_STEP}.get(ACTIONS[action][2])
-        add(action, places or IN_A_STEP + BETWEEN_STEPS + ON_RANK_0, "training")
+        # Some faults need a later rescue or standby to strike.
+        has_time = count - len(faults) > min(20, count // 2)
+        action = "kill worker" if action == "kill standby" and not has_time else action
+        places = {"storage": ["save fsync"], "log": IN_A_STEP, "standby": IN_A_STEP}.get(ACTIONS[action][2])
+        add(action, places or IN_A_STEP + BETWEEN_STEPS + ON_RANK_0 + IN_A_SNAPSHOT * 2 * zero, "training")
         luck, left = choices.random(), count - len(faults)
-        if action == "kill" and luck < 0.25 and left >= min(20, count // 2):
+        if action == "kill" and not zero and luck < 0.25 and has_time:
             add("kill", IN_A_RESCUE, "rescue")
         elif action in ("TERM", "USR1") and luck < 0.5 and left:
             add("kill", ["save"], "stopping")
         elif ACTIONS[action][3] and luck > 0.8 and left:
-            add(deal("at start", ["kill"] * 8 + ["TERM"]), AT_START, "restart")
+            add(deal("at start", ["kill"] * 8 + ["TERM"]), AT_START if has_time else ["start"], "restart")
     return faults, step + 25
 
 
@@ -136,14 +144,14 @@ def copy_log(pipe, folder):
 
 
 class Run:
-    def __init__(self, folder, faults, steps, killer):
+    def __init__(self, folder, faults, steps, zero, killer):
         self._killer = killer
         self.folder, self.faults, self.launches = folder, faults, 0
         self._run, self._fired, self._paused = open_folder(folder / "run"), {}, []
         (folder / "fired").mkdir(parents=True)
         timeouts = TIMEOUTS if faults else {}
         (folder / "plan.json").write_text(
-            json.dumps({"faults": faults, "steps": steps, "timeouts": timeouts})
+            json.dumps({"faults": faults, "steps": steps, "timeouts": timeouts, "zero": zero})
         )
 
     def finish(self):
@@ -172,6 +180,7 @@ class Run:
     def _launch(self):
         self.launches += 1
         command = [sys.executable, "-m", "hardy", "run", f"--nproc-per-node={RANKS}"]
+        command += ["--standby" if self.faults else "--no-snapshots"]
         command += [Path(__file__).with_name("soak_job.py"), self.folder]
         environment = os.environ | {"SOAK": str(self.folder), "GLOO_SOCKET_IFNAME": "lo"}
         reading, writing = os.pipe()
@@ -241,21 +250,28 @@ class Run:
         rescues = sum(event.get("why") == "rescue" for event in events)
         attempts = max(event["attempt"] for event in events)
         waits = sum(event["kind"] == "outage" for event in events)
+        from_memory = sum(bool(event.get("snapshot")) for event in events)
+        promoted = len(list(self.folder.glob("promoted-*")))
+        if not (from_memory and promoted):
+            raise SoakFailed(
+                f"{from_memory} attempts resumed from a snapshot, and {promoted} were a standby."
+            )
         return (
-            f"{attempts} attempts under {self.launches} launchers, {rescues} rescues, {waits} waits for data"
+            f"{attempts} attempts under {self.launches} launchers: {promoted} were a standby, and {from_memory} "
+            f"resumed from a snapshot. {rescues} rescue checkpoints, {waits} waits for data"
         )
 
 
-def soak(count, seed, folder):
+def soak(count, seed, zero, folder):
     """Raises SoakFailed. Returns the faults."""
     outside = int(OUTSIDE_SHARE * count)
-    faults, steps = plan_faults(count - outside, seed)
+    faults, steps = plan_faults(count - outside, seed, zero)
     began = time.monotonic()
-    run = Run(folder / "faults", faults, steps, OutsideKiller(outside, len(faults), seed)).finish()
+    run = Run(folder / "faults", faults, steps, zero, OutsideKiller(outside, len(faults), seed)).finish()
     seconds = time.monotonic() - began
     stormy, calm = (
         run.results(),
-        Run(folder / "undisturbed", [], steps, OutsideKiller(0, 0, seed)).finish().results(),
+        Run(folder / "undisturbed", [], steps, zero, OutsideKiller(0, 0, seed)).finish().results(),
     )
     if differing := [name for name in calm | stormy if calm.get(name) != stormy.get(name)]:
         raise SoakFailed(f"{len(differing)} of {len(calm)} results differ: {', '.join(differing[:12])}")
@@ -271,11 +287,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--optimizer", choices=["plain", "zero"], default="zero")
     args = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="hardy-soak-"))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the job is ended too.
     try:
-        soak(args.faults, args.seed, folder)
+        soak(args.faults, args.seed, args.optimizer == "zero", folder)
     except SoakFailed as failure:
         sys.exit(f"FAILED: {failure}\nThe runs, their logs and the faults that fired are in {folder}.")
     shutil.rmtree(folder)

@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 import torch
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, Dataset
 
 import hardy
@@ -24,11 +25,31 @@ from hardy.checkpoint.catalog import Catalog
 from hardy.checkpoint.reader import Checkpoint
 from hardy.checkpoint.saver import Saver
 from hardy.distributed.activity import Activity
+from hardy.launch.standby.rank import Standby
+from hardy.snapshot import rescue, schedule
+from hardy.snapshot.periodic import PeriodicSnapshots
+from hardy.snapshot.slot import Slot
 
 FOLDER = Path(sys.argv[1])
 PLAN = json.loads((FOLDER / "plan.json").read_text())
-RANK, PID = int(os.environ["RANK"]), os.getpid()
+RANK, RANKS, PID = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), os.getpid()
 ATTEMPT = f"{os.environ['HARDY_LAUNCH_STARTED']}/{os.environ['TORCHELASTIC_RESTART_COUNT']}"
+
+rescue.LEAST_BYTES = 0
+schedule._AIMED_SHARE = sys.float_info.max  # Otherwise the checkpoints would nearly always be newer.
+
+
+def is_aside(fault):
+    """Not every crash has a rescue or a cold start, nor every attempt a standby. These hold up no other fault."""
+    return fault["victim"] == "standby" or fault["place"].startswith(("rescue", "import", "configure"))
+
+
+def standby_ranks():
+    found = []
+    for sibling in psutil.Process().parent().children():
+        with suppress(OSError):
+            found += [sibling] * (Path(f"/proc/{sibling.pid}/oom_score_adj").read_text() == "1000\n")
+    return found
 
 
 class Tripwires:
@@ -36,8 +57,9 @@ class Tripwires:
 
     def __init__(self):
         self.step = lambda: -1
-        self._queue = [fault for fault in PLAN["faults"] if not fault["place"].startswith("rescue")]
-        self._in_rescues = [fault for fault in PLAN["faults"] if fault["place"].startswith("rescue")]
+        self._queue = [fault for fault in PLAN["faults"] if not is_aside(fault)]
+        self._aside = [fault for fault in PLAN["faults"] if is_aside(fault)]
+        self._has_waited = False
         self._last = {"step": -1, "attempt": None, "is_fatal": False}
         self._lock = threading.RLock()
 
@@ -48,26 +70,37 @@ class Tripwires:
             while self._queue and (file := FOLDER / "fired" / str(self._queue[0]["number"])).exists():
                 self._last = json.loads(file.read_text())
                 del self._queue[0]
-            # Not every crash has a rescue, so those faults wait for one without holding up the rest.
-            waiting = self._in_rescues if place.startswith("rescue") else self._queue[:1]
+            waiting = self._queue[:1] + self._aside
             here = [fault for fault in waiting if fault["place"] == place and fault["rank"] in (None, RANK)]
-            fired = [fault for fault in here if self._is_due(fault) and self._fire(fault)]
+            due = [fault for fault in here if self._is_due(fault)]
+            self._aside = [fault for fault in self._aside if fault not in due or not has_fired(fault)]
+            fired = [fault for fault in due if not has_fired(fault) and self._fire(fault)]
         for fault in fired:  # Outside the lock, since these block one thread and not the others.
             disturb(fault["action"])
 
+    def await_standby(self):
+        """Steps are so short that hardly any fault would find one ready. All ranks wait, which frees the cores."""
+        coming = [fault for fault in self._queue[:1] + self._aside if not has_fired(fault)][:2]
+        if not self._has_waited and any(f["awaits_standby"] and f["step"] <= self.step() + 3 for f in coming):
+            self._has_waited, deadline = True, time.monotonic() + 1.5
+            scratch = Path(os.environ["HARDY_REPORT_DIR"]).parent
+            while len(list(scratch.glob("standby*/rank*.standby"))) < RANKS and time.monotonic() < deadline:
+                time.sleep(0.05)
+
     def _is_due(self, fault):
         last, is_doomed = self._last, self._last["is_fatal"] and self._last["attempt"] == ATTEMPT
+        if is_aside(fault):
+            return max(self.step(), last["step"]) >= fault["step"]
         if fault["when"] == "training":
             return not is_doomed and self.step() >= max(fault["step"], last["step"] + 1)
-        if fault["when"] == "rescue":
-            return self.step() >= fault["step"]
         return not is_doomed if fault["when"] == "restart" else self.step() >= 0
 
     def _fire(self, fault):
         """Sends the fault's signal. Returns True if it has none, and is for this process to cause."""
         action, me = fault["action"], psutil.Process()
         workers = [child for child in me.children() if child.status() != psutil.STATUS_ZOMBIE]
-        if "worker" in action and not workers:
+        standby = standby_ranks() if "standby" in action else []
+        if ("worker" in action and not workers) or ("standby" in action and not standby):
             return False
         note = fault | {"step": max(self.step(), self._last["step"]), "attempt": ATTEMPT, "pid": PID}
         draft = FOLDER / f"draft-{PID}"
@@ -87,6 +120,7 @@ class Tripwires:
         victims = {
             "rank": lambda: [me],
             "worker": lambda: workers[:1],
+            "standby": lambda: [standby[fault["number"] % len(standby)]],
             "job": lambda: sorted(server.children(recursive=True), key=lambda process: process == me),
             "launcher": lambda: [server.parent()],
         }[fault["victim"]]()
@@ -96,6 +130,10 @@ class Tripwires:
             except psutil.NoSuchProcess:
                 continue
         return False
+
+
+def has_fired(fault):
+    return (FOLDER / "fired" / str(fault["number"])).exists()
 
 
 def set_end(name, seconds):
@@ -148,11 +186,17 @@ def in_save(what):
     return lambda *_: f"{'rescue' if getattr(rescuing, 'now', False) else 'save'} {what}"
 
 
+def in_memory(of_rescue, of_snapshot):
+    return lambda *_: f"rescue {of_rescue}" if getattr(rescuing, "now", False) else f"snapshot {of_snapshot}"
+
+
 wire(Activity, "enter", lambda _, phase: phase)
 wire(Checkpoint, "load", lambda *_: "restore")
 wire(Saver, "rescue", lambda *_: setattr(rescuing, "now", True) or "")
 wire(Catalog, "mark", lambda *_: "", in_save("begun"))
 wire(Catalog, "commit", in_save("written"), in_save("committed"))
+wire(PeriodicSnapshots, "_reserve", lambda *_: "", lambda *_: "snapshot begun")
+wire(Slot, "commit", in_memory("copied", "copied"), in_memory("in memory", "committed"))
 wire(os, "fsync", lambda *_: "save fsync" if threading.current_thread().name == "hardy-save" else "")
 wire(Catalog, "delete", lambda *_: "prune")
 
@@ -183,7 +227,10 @@ class Soaked(hardy.Trainer):
         return model
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.model.parameters(), 0.01)
+        if PLAN["zero"]:
+            optimizer = ZeroRedundancyOptimizer(self.model.parameters(), torch.optim.AdamW, lr=0.01)
+        else:
+            optimizer = torch.optim.AdamW(self.model.parameters(), 0.01)
         scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.total_steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
@@ -195,7 +242,9 @@ class Soaked(hardy.Trainer):
 
     def on_fit_start(self):
         wires.at("fit start")
-        wires.step = lambda: self.step
+        wires.step, self.first_step = lambda: self.step, self.step
+        if Standby.current:
+            (FOLDER / f"promoted-{ATTEMPT.replace('/', '-')}").touch()
 
     def training_step(self, batch):
         hidden = self.model[:3](batch[0])
@@ -208,6 +257,8 @@ class Soaked(hardy.Trainer):
     def on_after_update(self):
         self.state["noise"] += torch.rand(())
         wires.at("mid update")
+        if self.step > self.first_step:  # Only then does the launcher start one.
+            wires.await_standby()
         with torch.no_grad():
             for average, weight in zip(self.ema.parameters(), self.model.parameters(), strict=True):
                 average.lerp_(weight, 0.1)
@@ -232,6 +283,7 @@ if __name__ == "__main__":
     settings |= {"checkpoint": {"every_steps": 3, "monitor": "val/loss"}, "faults": PLAN["timeouts"]}
     trainer = Soaked({"trainer": settings})
     result = vars(trainer.fit()) | {"run_dir": None}
-    parts = {"model": trainer.model, "ema": trainer.ema, "optimizer": trainer.optimizers[0]}
+    [optimizer] = trainer.optimizers
+    parts = {"model": trainer.model, "ema": trainer.ema, "optimizer": getattr(optimizer, "optim", optimizer)}
     state = {name: part.state_dict() for name, part in parts.items()} | {"state": trainer.state}
     (FOLDER / f"final-{RANK}.json").write_text(json.dumps(digest(state | {"result": result})))
