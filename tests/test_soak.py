@@ -1,4 +1,5 @@
 import pytest
+
 from benchmarks.soak import (
     ACTIONS,
     AT_START,

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from importlib import import_module
 from operator import attrgetter
 from typing import Any
@@ -228,8 +229,13 @@ def before_cuda_starts(action: Callable[[], None]) -> Iterator[None]:
     names = ("_lazy_init", "set_device")
     homes = [(vars(module), name) for module in (torch.cuda, torch.cuda.random) for name in names]
     originals = [(home, name, home[name]) for home, name in homes if name in home]
+
+    def guarded(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        action()
+        return original(*args, **options)
+
     for home, name, original in originals:
-        home[name] = lambda *args, original=original, **options: action() or original(*args, **options)
+        home[name] = partial(guarded, original)
     yield
     for home, name, original in originals:
         home[name] = original

@@ -16,12 +16,13 @@ from harness import Fault, Toy, sleep
 from harness.rank import plain
 from safetensors.torch import load_file
 from torch import nn
+from xxhash import xxh3_128_hexdigest
 
 from hardy import compat
 from hardy.checkpoint import schedule, staging
 from hardy.checkpoint.schedule import SaveSchedule, best_interval
 from hardy.checkpoint.staging import StagingBuffer
-from hardy.checkpoint.tensor_files import describe, in_file_order, write_file
+from hardy.checkpoint.tensor_files import checksum_of, describe, in_file_order, write_file
 from hardy.checkpoint.writer import assign_writers
 from hardy.config.settings import CheckpointSettings
 from hardy.memory import free_memory
@@ -151,6 +152,21 @@ def test_the_copy_reuses_its_memory():
         assert all(torch.equal(copier.fetch(key), tensor) for key, tensor in tensors.items())
         addresses.add(copier.fetch("a").data_ptr())
     assert len(addresses) == 1
+
+
+def test_a_checksum_is_the_same_whether_taken_with_the_copy_or_piece_by_piece():
+    copier = StagingBuffer(torch.device("cpu"), 1)
+    for _ in range(2):  # Nothing of the first copy may be taken for the second's.
+        sizes = {"first": 3 << 20, "split": 5 << 20, "empty": 0, "small": 7, "now": 9}
+        tensors = {key: torch.randn(size) for key, size in sizes.items()}
+        assert copier.reserve(tensors)
+        copier.start_copy(tensors, stable=tensors.keys() - {"now"})
+        copier.complete()
+        assert {key for key in tensors if copier.known_checksum(key)} == {"first", "empty", "small"}
+        for key, tensor in tensors.items():
+            pieces, expected = [], xxh3_128_hexdigest(tensor.numpy().tobytes())
+            assert copier.known_checksum(key) in (None, expected)
+            assert checksum_of(tensor, pieces.append) == expected and torch.equal(torch.cat(pieces), tensor)
 
 
 @pytest.mark.parametrize("refusal", [None, "flag", "write"])

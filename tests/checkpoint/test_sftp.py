@@ -68,8 +68,8 @@ def test_a_run_outlasts_a_kill_and_dropped_connections_and_the_commands_read_it(
     pid, login = sshd.pid, fsspec.config.conf["sftp"]
 
     def drop(value):
-        for child in psutil.Process(pid).children():
-            subprocess.run(["pkill", "-KILL", "-s", str(child.pid)])
+        assert psutil.Process(pid).children(), "There is no connection to drop."
+        drop_connections(pid)
         return value
 
     job = jobs(trainer__run_dir=url, trainer__checkpoint__keep=1)

@@ -31,6 +31,7 @@ def test_every_flag_of_torchrun_is_taken_and_means_the_same_number_of_values():
         ("--tee=both", "3 (both)"),
         ("--preload=model.py", "after 'import'"),
         ("--no-python -m", "Drop one"),
+        ("--standby --no-python true", "the launcher's own Python"),
         ("--no-such-flag", "hardy run --help"),
         ("python", "Leave out 'python'"),
         ("missing.py", "no script 'missing.py'"),
@@ -39,6 +40,11 @@ def test_every_flag_of_torchrun_is_taken_and_means_the_same_number_of_values():
 def test_wrong_usage_names_the_fix(flags, advice):
     with pytest.raises(UsageError, match=re.escape(advice)):
         parse_flags([*flags.split(), __file__])
+
+
+def test_an_abbreviation_of_standalone_is_not_taken_for_standby():
+    flags = parse_flags(["--stand", "--nnodes=2", __file__])
+    assert (flags.rendezvous, flags.standby) == (None, False)
 
 
 @pytest.mark.parametrize(

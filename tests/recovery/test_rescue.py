@@ -1,6 +1,8 @@
 """A large rescue goes to memory first. The restart does not wait for storage, yet the rescue gets there."""
 
 import pytest
+from checkpoint.tools import require
+from gpu.tools import EMULATE, why_no_emulator
 from recovery.tools import Watched, flip_a_bit
 
 from hardy.checkpoint.catalog import locate
@@ -59,6 +61,22 @@ def test_a_damaged_rescue_is_neither_loaded_nor_saved(run, calm):
     assert job.finish() == calm(2, large=True)
     assert job.starts() == [(0, False), (0, False)] and not job.saves("rescue")
     assert "The snapshot of step 3 cannot be used" in job.output
+
+
+def test_the_rescuer_has_left_its_gpu_before_the_next_ranks_open_theirs(site):
+    require(not why_no_emulator(), why_no_emulator())
+    is_gone = "ATTEMPT and note('rescuer', is_there=os.path.exists('/proc/' + Path('rescuer').read_text()))"
+    options = {"large": True, "trainer": {"accelerator": "cuda", "max_steps": 5}}
+    script = "from hardy.distributed import groups; before(groups, 'open_gpu', 'opening')"
+    faults = {"holds": [3], "before_checkpoint": RESCUER_WAITS, "script": script, "opening": is_gone}
+    job = Watched(site, options | faults).start_under([EMULATE], TWO)
+    (site.folder / "rescuer").write_text(str(job.held(3)[0]))
+    job.kill(3, 1)
+    weights = job.finish()
+    assert job.starts() == [(0, False), (3, True)]
+    assert [note["is_there"] for note in site.notes("rescuer")] == [False, False]
+    (site.folder / "run").rename(site.folder / "disturbed")
+    assert Watched(site, options).start_under([EMULATE], TWO, "--no-snapshots").finish() == weights
 
 
 @pytest.mark.service

@@ -60,6 +60,12 @@ def test_the_folder_and_arguments_stay_text(scheduler, printed, folder):
 
 
 @both
+def test_a_standby_is_asked_of_the_launcher(scheduler, printed):
+    script = printed(scheduler, "--standby", "--run-option", "--no-snapshots", "train.py")
+    assert evaluate(script, '"${train[@]}"') == ["--no-snapshots", "--standby", "train.py"]
+
+
+@both
 def test_a_container_a_module_and_launcher_flags_reach_the_command(scheduler, printed):
     container = "apptainer exec --bind '/my data' image"
     script = printed(scheduler, "--container", container, "--run-option", "--tee 3", "-m", "lab.train", "a=1")

@@ -36,6 +36,9 @@ class Steered(hardy.Trainer):
             os.kill(os.getpid(), signal.SIGKILL)
         if self.step == 3 and Path(f"interrupt-{(job and job.array_task) or 'all'}").exists():
             os.kill(os.getpid(), signal.SIGUSR1)
+        if Path("kill-once").exists():
+            Path("kill-once").unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
         if Path("typo").exists():
             raise NameError("name 'modle' is not defined")
         if Path("slow").exists():

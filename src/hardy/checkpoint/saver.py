@@ -104,7 +104,12 @@ class Saver:
         if fits := all(self._peers.gather("room", self._staging.reserve(mine))):
             self._staging.start_copy(mine, captured.stable)
             self._state.lock.delay_next_change(self._staging.await_copy)
-            request = replace(request, fetch=self._staging.fetch, memory=self._staging.memory())
+            request = replace(
+                request,
+                fetch=self._staging.fetch,
+                memory=self._staging.memory(),
+                known_checksum=self._staging.known_checksum,
+            )
             pause = time.monotonic() - began
             save = replace(save, request=request, pause=lambda: pause + self._staging.later_wait)
         else:

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 import torch
 
 from hardy import compat
-from hardy.checkpoint.tensor_files import as_bytes, memory_order, raw_bytes
+from hardy.checkpoint.tensor_files import as_bytes, checksum_of, memory_order, raw_bytes
 from hardy.memory import free_memory
 from hardy.transfers import use_device
 
@@ -101,7 +101,7 @@ class StagingBuffer:
         if self._stream is not None:
             self._on_device = _DeviceCopy(self._stream, queued, queued_later)
         _HostCopy(now).help()
-        self._on_host, self.later_wait = _HostCopy(later), 0.0
+        self._on_host, self.later_wait = _HostCopy(later, hashes=True), 0.0
 
     def complete(self) -> None:
         """Wait for the whole copy. The writer calls this before it reads."""
@@ -120,6 +120,11 @@ class StagingBuffer:
     def fetch(self, key: str) -> torch.Tensor:
         return self._views[key]
 
+    def known_checksum(self, key: str) -> str | None:
+        """After `complete`: the tensor's checksum, if it was taken along with the copy."""
+        view = self._views[key]
+        return self._on_host.checksums.get((view.data_ptr(), view.nbytes))
+
     def memory(self) -> memoryview:
         return raw_bytes(self._memory[: self._size])
 
@@ -127,25 +132,32 @@ class StagingBuffer:
 class _HostCopy:
     """A copy that starts in a thread of its own. The training thread joins in, rather than wait."""
 
-    def __init__(self, pairs: list[Pair]) -> None:
+    def __init__(self, pairs: list[Pair], hashes: bool = False) -> None:
+        """With `hashes`, that thread hashes what it has copied while it is in the cache, unless training waits."""
         self._batches = deque(_batches(pairs))
+        self.checksums: dict[tuple[int, int], str] = {}
+        """By address and size."""
+        self._to_hash = {(target.data_ptr(), target.nbytes) for target, _ in pairs if hashes}
         self._helping = threading.Lock()
         self._copier: Future[None] | None = None
         self._is_incomplete = False
         if len(self._batches) > 1:
             pool = ThreadPoolExecutor(1, "hardy-copy")
-            self._copier = pool.submit(self._work)
+            self._copier = pool.submit(self._work, hashes)
             pool.shutdown(wait=False)
         else:
             self._work()
 
-    def _work(self) -> None:
+    def _work(self, hashes: bool = False) -> None:
         while True:
             try:
                 targets, sources = zip(*self._batches.popleft(), strict=True)
             except IndexError:
                 return
             compat.foreach_copy_(targets, sources)
+            for target in targets if hashes and not self._helping.locked() else ():
+                if (place := (target.data_ptr(), target.nbytes)) in self._to_hash:  # Not a piece of a tensor.
+                    self.checksums[place] = checksum_of(target)
 
     def help(self) -> None:
         with self._helping:

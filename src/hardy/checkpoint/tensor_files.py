@@ -23,6 +23,7 @@ from hardy.rundir.storage import Folder
 from hardy.state.codec import DTYPE_NAMES
 
 _PAGE = 4096
+_INSPECTED_BYTES = 4 << 20
 _WRITE_BACK_BYTES = 16 << 20
 _UNCACHED_BYTES = 64 << 20
 
@@ -59,12 +60,24 @@ def describe(tensor: torch.Tensor) -> TensorInfo:
     )
 
 
+def checksum_of(tensor: torch.Tensor, inspect: Callable[[torch.Tensor], None] | None = None) -> str:
+    """Hash a contiguous CPU tensor. `inspect` gets it piece by piece, each while it is still in the cache."""
+    if inspect is None:
+        return xxh3_128_hexdigest(raw_bytes(tensor))
+    checksum = xxh3_128()
+    for piece in tensor.detach().reshape(-1).split(_INSPECTED_BYTES // tensor.element_size()):
+        inspect(piece)
+        checksum.update(raw_bytes(piece))
+    return checksum.hexdigest()
+
+
 def write_file(
     folder: Folder,
     name: str,
     entries: Mapping[str, TensorInfo],
     fetch: Callable[[str], torch.Tensor],
     memory: memoryview | None = None,
+    checksum: Callable[[str, torch.Tensor], str] = lambda key, tensor: checksum_of(tensor),
 ) -> tuple[File, dict[str, TensorInfo]]:
     """Write a file. `fetch` gives each entry's data in turn, as a contiguous CPU tensor.
 
@@ -78,8 +91,9 @@ def write_file(
         file.write(head)
         with _streaming(file, folder.is_local) if memory is None else _all_at_once(file, memory) as take:
             for key, entry in entries.items():
-                data = raw_bytes(fetch(key))
-                part = Slice(name, position, [0] * len(entry.shape), entry.shape, take(data))
+                tensor = fetch(key)
+                part = Slice(name, position, [0] * len(entry.shape), entry.shape, checksum(key, tensor))
+                take(data := raw_bytes(tensor))
                 written[key] = TensorInfo(entry.dtype, entry.shape, entry.order, entry.device, [part])
                 position += len(data)
     return File(position, len(head), xxh3_128_hexdigest(head)), written
@@ -97,33 +111,30 @@ def _header(entries: Mapping[str, TensorInfo], alignment: int) -> bytes:
 
 
 @contextmanager
-def _streaming(file: BinaryIO, is_local: bool) -> Iterator[Callable[[memoryview], str]]:
-    """Gives a function that writes an entry and returns its checksum."""
+def _streaming(file: BinaryIO, is_local: bool) -> Iterator[Callable[[memoryview], None]]:
+    """Gives a function that writes an entry."""
     position, flushed = file.tell(), 0
 
-    def take(data: memoryview) -> str:
+    def take(data: memoryview) -> None:
         nonlocal position, flushed
-        checksum = xxh3_128()
         for offset in range(0, len(data), CHUNK):
-            checksum.update(chunk := data[offset : offset + CHUNK])
-            position += file.write(chunk)
+            position += file.write(data[offset : offset + CHUNK])
             if is_local and position - flushed >= _WRITE_BACK_BYTES:
                 # This starts the disk on the new pages, and frees those that it has finished.
                 with suppress(OSError, AttributeError):
                     os.posix_fadvise(file.fileno(), 0, position, os.POSIX_FADV_DONTNEED)
                 flushed = position
-        return checksum.hexdigest()
 
     yield take
 
 
 @contextmanager
-def _all_at_once(file: BinaryIO, memory: memoryview) -> Iterator[Callable[[memoryview], str]]:
+def _all_at_once(file: BinaryIO, memory: memoryview) -> Iterator[Callable[[memoryview], None]]:
     """Another thread keeps the disk busy, which leaves only the checksums to do."""
     file.flush()
     with ThreadPoolExecutor(1, "hardy-write") as pool:
         writing = pool.submit(_write_uncached, file.fileno(), memory)
-        yield xxh3_128_hexdigest
+        yield lambda data: None
         writing.result()
 
 

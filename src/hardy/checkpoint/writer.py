@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from hardy.checkpoint import manifest
 from hardy.checkpoint.catalog import Catalog, Name
 from hardy.checkpoint.manifest import File, Manifest, TensorInfo
 from hardy.checkpoint.storage_errors import retry_io
-from hardy.checkpoint.tensor_files import write_file
+from hardy.checkpoint.tensor_files import checksum_of, write_file
 from hardy.distributed.peers import Peers
 from hardy.errors import Failed, HardyError
 from hardy.faults.classification import is_permanent
@@ -38,6 +39,7 @@ class WriteRequest:
     weights: set[str]
     memory: memoryview | None = None
     """Where the fetched tensors lie end to end, if they do."""
+    known_checksum: Callable[[str], str | None] = lambda key: None
     on_try: Callable[[], None] = lambda: None
     """Called before each try at the storage."""
 
@@ -137,11 +139,18 @@ class Writer:
         self._catalog.mark(name)
 
     def _write_part(self, request: WriteRequest) -> dict[str, Any]:
-        def fetch(key: str) -> torch.Tensor:
-            tensor = request.fetch(key)
-            if key in request.weights and not is_finite(tensor):
+        def require_finite(key: str, piece: torch.Tensor) -> None:
+            if not is_finite(piece):
                 raise _BadWeights(key)
-            return tensor
+
+        def checksum(key: str, tensor: torch.Tensor) -> str:
+            if key in request.weights:
+                found = checksum_of(tensor, partial(require_finite, key))
+            else:
+                found = request.known_checksum(key) or checksum_of(tensor)
+            if any(part.checksum != found for part in request.entries[key].slices):
+                raise Failed(f"'{key}' in the snapshot does not match its checksum", cause="snapshot")
+            return found
 
         part: dict[str, Any] = {
             "files": {},
@@ -152,11 +161,13 @@ class Writer:
         if request.entries:
             name = f"part-{self._peers.rank:05}.safetensors"
             file, entries = write_file(
-                self._catalog.folder(request.name), name, request.entries, fetch, request.memory
+                self._catalog.folder(request.name),
+                name,
+                request.entries,
+                request.fetch,
+                request.memory,
+                checksum,
             )
-            for key, entry in request.entries.items():
-                if entry.slices and entry.slices[0].checksum != entries[key].slices[0].checksum:
-                    raise Failed(f"'{key}' in the snapshot does not match its checksum", cause="snapshot")
             part["files"][name] = vars(file)
             part["tensors"] = {
                 k: vars(e) | {"slices": [vars(s) for s in e.slices]} for k, e in entries.items()

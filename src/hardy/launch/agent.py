@@ -129,7 +129,9 @@ class Agent(SimpleElasticAgent):
             started, self._report = {}, replace(self._report, gave_up=(error.exit_code, str(error)))
         while self._monitor_workers(group).state == WorkerState.HEALTHY:
             # Unlike an exit, a rescuer's report that it is only saving wakes nobody.
-            self._server.wait(min(self._flags.monitor_interval, 0.02 if self._ranks_here.rank_exits else math.inf))
+            self._server.wait(
+                min(self._flags.monitor_interval, 0.02 if self._ranks_here.rank_exits else math.inf)
+            )
         rank_exits = self._ranks_here.rank_exits
         if not started:
             rank = group.workers[0].global_rank

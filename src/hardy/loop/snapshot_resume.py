@@ -25,6 +25,7 @@ class SnapshotResume:
     ) -> None:
         self._context, self._memory = context, memory
         self._found = found = memory.newest if plan.has_snapshot else None
+        self._why_none = memory.why_none_after(plan.skips_from)
         self.checkpoints = plan.checkpoints
         """Those to try if no snapshot is loaded."""
         self.is_saved = found is not None and str(found.info.name) in plan.checkpoints
@@ -43,7 +44,7 @@ class SnapshotResume:
 
     def restore(self, restorer: Restorer, group: dist.ProcessGroup | None) -> Name | None:
         """Load the snapshot and return its name, or say why that cannot be done."""
-        found, why = self._found, self._memory.why_none
+        found, why = self._found, self._why_none
         if found and (why := self._load(found, restorer, group)) is None:
             return found.info.name
         if why is not None:

@@ -1,6 +1,6 @@
 """Stock DDP, driven so that every rank finishes every reduction, whatever happened to its own batch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -72,12 +72,13 @@ class DDPStrategy(Strategy):
 class _Caller(nn.Module):
     """Holds the parameters for DDP, and calls the user's step as its forward."""
 
-    def __init__(self, parameters: list[nn.Parameter], sparse: dict[int, nn.Module]) -> None:
+    def __init__(self, parameters: list[nn.Parameter], sparse: Mapping[int, nn.Module]) -> None:
         """DDP finds them in this order. It knows a sparse gradient only by its module, given by the weight's id."""
         super().__init__()
         self.parts = nn.ModuleList()
-        for is_sparse, some in groupby(parameters, lambda parameter: id(parameter) in sparse):
-            self.parts.extend([sparse[id(weight)] for weight in some] if is_sparse else [nn.ParameterList(some)])
+        for is_sparse, group in groupby(parameters, lambda parameter: id(parameter) in sparse):
+            some = list(group)
+            self.parts.extend([sparse[id(p)] for p in some] if is_sparse else [nn.ParameterList(some)])
 
     def forward(self, call: Callable[[], Any]) -> Any:
         return call()

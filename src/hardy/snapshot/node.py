@@ -1,6 +1,5 @@
 """This node's slots as one rank of a run sees them, and the newest snapshot that the ranks hold between them."""
 
-from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +31,17 @@ class Found:
         return self.info.rescuer is not None
 
 
+@dataclass(frozen=True)
+class _Offer:
+    """What one rank has found in its slots."""
+
+    periodic: list[Name]
+    misplaced: list[Name]
+    """Written by another rank, or for another world size."""
+    rescue: Name | None
+    damage: str | None
+
+
 class NodeMemory:
     """All ranks make one together. Without `slots`, as under another launcher, it is empty."""
 
@@ -47,49 +57,59 @@ class NodeMemory:
         self.own_slots = self._by_rank[self.local_rank] if slots else []
         """The one to write next comes first."""
         self.rescue_slot = Slot(slots.rescue) if slots else None
-        self._unreadable: list[str] = []
+        self._damage: str | None = None
         self.rescue = self._read(self.rescue_slot) if self.rescue_slot else None
         """What the rescue slot held at the start."""
         self._own_parts = [part for slot in self.own_slots if (part := self._read(slot))]
-        self.newest, self.why_none = self._find_newest() if any(nodes) else (None, None)
+        self._offers = self._gather_offers() if any(nodes) else []
+        self.newest = self._find_newest()
 
     def _read(self, slot: Slot) -> Part | None:
         try:
             part = Part.read(slot)
         except DamagedCheckpoint as error:
-            self._unreadable.append(f"that of rank {self._peers.rank} is damaged: its {error}")
+            self._damage = f"that of rank {self._peers.rank} is damaged: its {error}"
             return None
         except OSError:
             return None
         return part if part and part.info.run == self.run else None
 
-    def _find_newest(self) -> tuple[Found | None, str | None]:
-        """The snapshot, or why there is none if some rank has a piece of one."""
-        peers = self._peers
-        own = [p for p in self._own_parts if (p.info.rank, p.info.world_size) == (peers.rank, peers.size)]
-        rescues = [self.rescue] if self.rescue and self.local_rank == 0 else []
-        problems = self._unreadable + ["the ranks are numbered anew"] * (len(own) < len(self._own_parts))
-        names = [[str(part.info.name) for part in parts] for parts in (own, rescues)]
-        every = peers.gather("snapshots", [*names, problems[:1]])
-        holders = defaultdict[str, set[int]](set)
-        for rank, (theirs, _, _) in enumerate(every):
-            for name in theirs:
-                holders[name].add(rank)
-        complete = {name: (0, False) for name, ranks in holders.items() if len(ranks) == peers.size}
-        complete |= {name: (rank, True) for rank, (_, theirs, _) in enumerate(every) for name in theirs}
+    def _gather_offers(self) -> list[_Offer]:
+        place, infos = (self._peers.rank, self._peers.size), [part.info for part in self._own_parts]
+        own = _Offer(
+            periodic=[info.name for info in infos if (info.rank, info.world_size) == place],
+            misplaced=[info.name for info in infos if (info.rank, info.world_size) != place],
+            rescue=self.rescue.info.name if self.rescue and self.local_rank == 0 else None,
+            damage=self._damage,
+        )
+        return from_json(list[_Offer], self._peers.gather("snapshots", to_json(own)))
+
+    def _find_newest(self) -> Found | None:
+        offers, peers = self._offers, self._peers
+        periodic = set.intersection(*(set(offer.periodic) for offer in offers)) if offers else set()
+        complete = [(name, 0, False) for name in periodic]
+        complete += [(offer.rescue, rank, True) for rank, offer in enumerate(offers) if offer.rescue]
         if not complete:
-            why = next((problem for _, _, theirs in every for problem in theirs), None)
-            missing = [rank for rank, (theirs, _, _) in enumerate(every) if not theirs]
-            if holders and not why:
-                why = f"rank {abbreviate(missing)} has none" if missing else "the ranks hold different steps"
-            return None, why
-        newest = max(complete, key=lambda name: _order(name, complete[name][1]))
-        holder, is_rescue = complete[newest]
+            return None
+        name, holder, is_rescue = max(complete, key=lambda one: (one[0].attempt, one[0].step, one[2], one[0]))
         found = None
         if peers.rank == holder:
-            part = next(p for p in (rescues if is_rescue else own) if str(p.info.name) == newest)
+            part = self.rescue if is_rescue else next(p for p in self._own_parts if p.info.name == name)
+            assert part is not None
             found = Found(part.info, holder, part.about, part.own, part.replicated["progress"]["updates"])
-        return from_json(Found, peers.reduce("newest", to_json(found), lambda a, b: a or b)), None
+        return from_json(Found, peers.reduce("newest", to_json(found), lambda a, b: a or b))
+
+    def why_none_after(self, step: int) -> str | None:
+        """Why there is no complete snapshot, if some rank has a part of one that may be later than that step."""
+        offers = [] if self.newest else self._offers
+        if damage := next((offer.damage for offer in offers if offer.damage), None):
+            return damage
+        if any(name.step > step for offer in offers for name in offer.misplaced):
+            return "the ranks are numbered anew"
+        if any(name.step > step for offer in offers for name in offer.periodic):
+            missing = [rank for rank, offer in enumerate(offers) if not offer.periodic]
+            return f"rank {abbreviate(missing)} has none" if missing else "the ranks hold different steps"
+        return None
 
     def parts_of(self, name: Name) -> list[Part]:
         """This node's parts of a periodic snapshot, by rank. Raises DamagedCheckpoint."""
@@ -103,10 +123,10 @@ class NodeMemory:
 
     def keep_only(self, name: Name | None) -> None:
         """Remove this rank's parts of the run's other periodic snapshots, and write over this one last."""
+        kept = [part.slot for part in self._own_parts if part.info.name == name]
+        self.own_slots.sort(key=lambda slot: slot in kept)
         for part in self._own_parts:
-            if part.info.name == name:
-                self.own_slots.sort(key=lambda slot: slot is part.slot)
-            else:
+            if part.slot not in kept:
                 with suppress(FileNotFoundError):
                     part.slot.clear()
 
@@ -126,9 +146,3 @@ class NodeMemory:
 
     def _slots_in_charge(self) -> list[Slot]:
         return self.own_slots + ([self.rescue_slot] if self.rescue_slot and self.local_rank == 0 else [])
-
-
-def _order(name: str, is_rescue: bool) -> tuple[int, ...]:
-    parsed = Name.parse(name)
-    assert parsed is not None
-    return parsed.attempt, parsed.step, is_rescue, parsed.serial

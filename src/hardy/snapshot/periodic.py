@@ -12,12 +12,11 @@ from itertools import count
 from typing import Any
 
 import torch
-from xxhash import xxh3_128_hexdigest
 
 from hardy.checkpoint.catalog import Name
 from hardy.checkpoint.replicas import find_divergence
 from hardy.checkpoint.staging import StagingBuffer
-from hardy.checkpoint.tensor_files import describe, in_file_order, raw_bytes
+from hardy.checkpoint.tensor_files import checksum_of, describe, in_file_order
 from hardy.checkpoint.writer import WriteRequest, assign_writers
 from hardy.cluster import node_name
 from hardy.distributed.context import RunContext
@@ -143,7 +142,10 @@ class PeriodicSnapshots:
                 context.recorder.flush()  # A resumed run does not redo these steps, so it would never log them.
                 flushed = time.monotonic()
                 buffer.complete()
-                checksums = {key: xxh3_128_hexdigest(raw_bytes(buffer.fetch(key))) for key in request.entries}
+                checksums = {
+                    key: buffer.known_checksum(key) or checksum_of(buffer.fetch(key))
+                    for key in request.entries
+                }
                 info = PartInfo(self._memory.run, request.name, self._peers.rank, self._peers.size)
                 slots[0].commit(describe_part(info, request, checksums))
             slots.reverse()

@@ -90,14 +90,14 @@ class _Server:
                 select.select([self._launcher.fileno(), self._child_ended], [], [], 1.0)
                 for exited in self._reap():
                     self._launcher.send(exited)
+                if self._awaits_demand and self.demand.exists():  # First, so that a standby has it too.
+                    self._awaits_demand = False
+                    with preload.environment(json.loads(self.demand.read_text())):
+                        self._preload({preload.ON_DEMAND: set()})
                 if self._launcher.poll():
                     specs = self._launcher.recv()
                     if self._can_fork and (rank := self._fork(specs)):
                         return rank
-                elif self._awaits_demand and self.demand.exists():
-                    self._awaits_demand = False
-                    with preload.environment(json.loads(self.demand.read_text())):
-                        self._preload({preload.ON_DEMAND: set()})
         self._outlive_launcher()
         os._exit(0)
 

@@ -37,16 +37,17 @@ class ReadFiles:
             self._note(path)  # Every import asks, to validate its cached bytecode.
             return self._path_stats(loader, path)
 
-        self._replace(noting_open, noting_path_stats)
+        # Like the built-in, it must not become a method where a class keeps it.
+        vars(builtins)["open"] = vars(io)["open"] = self._noting_open = staticmethod(noting_open)
+        SourceFileLoader.path_stats = noting_path_stats  # type: ignore[assignment]
         return self
 
     def __exit__(self, *_: object) -> None:
         self._is_noting = False  # Modules that were imported meanwhile may have kept the function.
-        self._replace(self._open, self._path_stats)
-
-    def _replace(self, opener: Any, path_stats: Any) -> None:
-        vars(builtins)["open"] = vars(io)["open"] = opener
-        SourceFileLoader.path_stats = path_stats  # type: ignore[method-assign]
+        for module in (builtins, io):
+            if vars(module)["open"] is self._noting_open:  # Unless the script has put in its own.
+                vars(module)["open"] = self._open
+        SourceFileLoader.path_stats = self._path_stats  # type: ignore[method-assign]
 
     def _note(self, file: Any) -> None:
         path = os.path.abspath(os.fsdecode(file))

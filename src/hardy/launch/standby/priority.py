@@ -35,7 +35,9 @@ def _set(thread: int, nice: int, policy: int, disk: tuple[int, int]) -> None:
     with suppress(OSError):
         os.sched_setscheduler(thread, policy, os.sched_getparam(thread))
     with suppress(OSError, ValueError, psutil.Error):
-        psutil.Process(thread).ionice(*disk)
+        kind, level = disk
+        has_levels = kind in (psutil.IOPRIO_CLASS_RT, psutil.IOPRIO_CLASS_BE)
+        psutil.Process(thread).ionice(kind, level if has_levels else None)
 
 
 def _can_return_to(nice: int) -> bool:
