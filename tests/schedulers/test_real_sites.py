@@ -79,6 +79,20 @@ def test_the_whole_journey_on_grid_engine(cluster):
     assert {(cluster.folder / f"gpus-of-{rank}").read_text() for rank in (0, 1)} == {"5", "None"}
 
 
+@scenario("slurm")
+def test_a_submitted_job_resumes_from_a_snapshot_in_its_standby(cluster):
+    cluster.switch_on("slow")
+    cluster.submit("--standby", "train.py")
+    cluster.wait_for("a standby", lambda: "A standby is ready" in cluster.log())
+    cluster.wait_for("a few steps", lambda: cluster.status()["step"] >= 3)
+    cluster.switch_on("kill-once")
+    second = cluster.wait_for_training(1)
+    cluster.switch_off("slow")
+    cluster.wait_for_empty_queue()
+    assert second["snapshot"] and "start from the beginning" not in cluster.log()
+    assert [result["weights"] for result in cluster.results()] == [undisturbed_weights(1)]
+
+
 @scenario("slurm", SLURM_TEST_NO_REQUEUE="1", TEST_HOSTS_LOOPBACK="1")
 def test_two_nodes_finish_exactly_with_failing_commands_no_requeueing_and_loopback_names(cluster):
     assert cluster.admin_on("node2", "getent", "hosts", "node2").startswith("127.0.1.1")
