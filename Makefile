@@ -33,8 +33,8 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/has-dev
-	for name in overhead buffers bad_samples checkpoints status history restart chaos fault_matrix soak; do $(BIN)/python benchmarks/$$name.py || failed=1; done; \
+bench: .venv/has-dev .venv/has-torchft
+	for name in overhead buffers bad_samples checkpoints status history restart recovery snapshots chaos fault_matrix soak; do $(BIN)/python benchmarks/$$name.py || failed=1; done; \
 	test -z "$$failed"
 
 $(BIN)/pip:
@@ -42,6 +42,12 @@ $(BIN)/pip:
 
 .venv/has-examples: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --editable '.[examples]'
+	touch $@
+
+# A peer in the benchmarks. It needs an older opentelemetry than .venv has, so it gets a folder of its own.
+.venv/has-torchft: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-warn-conflicts --upgrade --target .venv/torchft opentelemetry-sdk==1.39.1 opentelemetry-exporter-otlp-proto-http==1.39.1
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/torchft torchft==0.2.0
 	touch $@
 
 .venv/has-oldest: pyproject.toml | $(BIN)/pip

@@ -11,16 +11,12 @@ from peers.jobs import PEERS, Peer, print_table, running
 def measure(peer: Peer, ranks: int, kills: int, *args: str) -> tuple[list[float], list[int]]:
     """The seconds that each restart took, and the steps that it had to do again."""
     choices, seconds, redone = random.Random(0), [], []
-    with running(peer, ranks, *args) as job:
+    with running(peer, ranks, "--startup=0", *args) as job:
         for _ in range(kills):
             job.run_until(time.time() + choices.uniform(2, 3))
-            killed_at = job.kill_a_rank(choices)
-            old = {step.pid for step in job.steps}
-            job.wait_until_training()
-            first = next(step for step in job.steps if step.pid not in old)
-            last = next(step for step in reversed(job.steps) if step.pid in old)
-            seconds.append(first.time - killed_at)
-            redone.append(last.step - first.step + 1)
+            restart = job.kill_a_rank(choices)
+            seconds.append(restart.first.time - restart.killed_at)
+            redone.append(restart.steps_redone)
     return seconds, redone
 
 
@@ -31,7 +27,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=["hardy", "lightning"])
     args = parser.parse_args()
     rows = []
-    for job, flags in (("Tiny MLP", ["--tiny"]), ("0.8M parameters", [])):
+    for job, flags in (("Tiny MLP", ["--size=tiny"]), ("0.8M parameters", [])):
         baseline = None
         for peer in map(PEERS.get, args.peers):
             seconds, redone = measure(peer, args.ranks, args.kills, *flags)

@@ -20,7 +20,7 @@ def train(workload: Workload) -> None:
     model = workload.model()
     # With a generator of its own, starting the loader does not draw from the restored global one.
     loader = DataLoader(
-        workload, workload.batch_size, shuffle=True, generator=torch.Generator().manual_seed(0)
+        workload.dataset(), workload.batch_size, shuffle=True, generator=torch.Generator().manual_seed(0)
     )
     model, optimizer, loader = accelerator.prepare(model, workload.optimizer(model), loader)
     run, step = workload.folder / "run", 0

@@ -15,7 +15,7 @@ def train(workload: Workload) -> None:
             return workload.optimizer(self.model)
 
         def train_dataloader(self):
-            return DataLoader(workload, workload.batch_size, shuffle=True)
+            return DataLoader(workload.dataset(), workload.batch_size, shuffle=True)
 
         def training_step(self, batch):
             return workload.loss(self.model, batch)
@@ -27,7 +27,7 @@ def train(workload: Workload) -> None:
         "run_dir": str(workload.folder / "run"),
         "accelerator": "cpu",
         "max_steps": workload.steps,
-        "checkpoint": {"every_steps": workload.checkpoint_every},
+        "checkpoint": {"every_steps": workload.checkpoint_every or None},
     }
     Job({"trainer": settings}).fit()
 

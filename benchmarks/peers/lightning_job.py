@@ -24,8 +24,9 @@ def train(workload: Workload) -> None:
             return workload.optimizer(self.model)
 
         def train_dataloader(self):
-            sampler = StatefulDistributedSampler(workload, self.trainer.world_size, self.global_rank)
-            return StatefulDataLoader(workload, workload.batch_size, sampler=sampler)
+            dataset = workload.dataset()
+            sampler = StatefulDistributedSampler(dataset, self.trainer.world_size, self.global_rank)
+            return StatefulDataLoader(dataset, workload.batch_size, sampler=sampler)
 
         def training_step(self, batch):
             return workload.loss(self.model, batch)
