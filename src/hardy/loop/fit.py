@@ -10,18 +10,18 @@ from hardy.checkpoint.catalog import Catalog, locate
 from hardy.checkpoint.saver import Saver
 from hardy.checkpoint.schedule import SaveSchedule
 from hardy.checkpoint.store import CheckpointStore
-from hardy.cluster import cores_on_node, node_name
+from hardy.cluster import node_name
 from hardy.data.batch import Unit
 from hardy.data.sources import BatchSources
 from hardy.data.stream_reader import keeps_own_state
 from hardy.distributed.context import RunContext
 from hardy.errors import Failed, RunState, StopTraining, UsageError
 from hardy.faults.restarts import most_attempts_without_progress, without_progress
-from hardy.faults.skip_log import SkipLog
-from hardy.loop.build import Built, build, make_evaluator, make_transactions, place_modules
-from hardy.loop.checkpoints import Checkpoints
+from hardy.loop.assembly import assemble_loop
+from hardy.loop.build import build
 from hardy.loop.data_check import DataCheck
 from hardy.loop.fatal_batches import FatalBatches
+from hardy.loop.fit_start import open_loggers, start_fit
 from hardy.loop.limits import is_complete
 from hardy.loop.owned_run import OwnedRun
 from hardy.loop.provenance import Provenance, report_changes
@@ -31,34 +31,20 @@ from hardy.loop.rescue import Rescuer
 from hardy.loop.restore import Restorer
 from hardy.loop.result import Result
 from hardy.loop.resume_plan import ResumePlan
-from hardy.loop.rollback import Rollback
 from hardy.loop.session import Session
 from hardy.loop.snapshot_resume import SnapshotResume
-from hardy.loop.spec import MakeSpec, TrainerSpec
+from hardy.loop.spec import MakeSpec
 from hardy.loop.start_up import StartUp
 from hardy.loop.step_monitor import StepMonitor
-from hardy.loop.training import TrainingLoop
-from hardy.loop.unused_settings import unused_settings
-from hardy.loop.validation import Validation
-from hardy.parallel.strategy import Strategy
-from hardy.periodic import PeriodicThread
 from hardy.progress import Progress
 from hardy.records import to_json
 from hardy.reporting.console import say
-from hardy.reporting.loggers.manager import Loggers, are_loggers_behind
-from hardy.rundir.events import Event, EventKind, notice
-from hardy.rundir.status import beat_seconds
+from hardy.reporting.loggers.manager import are_loggers_behind
+from hardy.rundir.events import Event, EventKind
 from hardy.rundir.storage import Folder
 from hardy.snapshot.node import NodeMemory
 from hardy.snapshot.periodic import PeriodicSnapshots
 from hardy.snapshot.rescue import rescue_to_memory
-from hardy.step.metrics import StepMetrics
-from hardy.step.sample_search import SampleSearch
-from hardy.step.skips import StepSkips
-from hardy.step.stepper import Stepper
-from hardy.step.vote import Vote
-from hardy.step.waiting import Waiting
-from hardy.text import abbreviate
 
 
 def fit(make_spec: MakeSpec, start_up: StartUp, session: Session) -> Result:
@@ -134,7 +120,7 @@ def fit(make_spec: MakeSpec, start_up: StartUp, session: Session) -> Result:
     if restorer.manifest is not None and not plan.is_new_run:
         data.expect(restorer.about_data)
         report_changes(restorer.manifest, provenance, source.layout, context)
-    loop = _assemble_loop(
+    loop = assemble_loop(
         spec,
         built,
         run,
@@ -164,13 +150,13 @@ def fit(make_spec: MakeSpec, start_up: StartUp, session: Session) -> Result:
     spec.callbacks.call(Hook.SETUP, context, built.state, saver, built.train_loader)
     if progress.ended and is_complete(progress, context.settings) and not plan.is_new_run:
         if context.peers.rank == 0 and are_loggers_behind(run.folder):
-            _open_loggers(spec, run, session)
+            open_loggers(spec, run, session)
         _say(
             context,
             f"{run.folder} had already finished, at step {progress.step}. Its final state is restored.",
         )
     else:
-        _start(spec, built, run, session, has_snapshots=memory.is_on_all_nodes)
+        start_fit(spec, built, run, session, has_snapshots=memory.is_on_all_nodes)
         to_memory = partial(rescue_to_memory, memory=memory, store=store, context=context)
         session.start_training(
             Rescuer(
@@ -228,148 +214,6 @@ def _open_store(run: OwnedRun, session: Session) -> CheckpointStore:
         writer_peers=session.channel.writer_peers,
         after_commit=run.note_checkpoint,
     )
-
-
-def _assemble_loop(
-    spec: TrainerSpec,
-    built: Built,
-    run: OwnedRun,
-    session: Session,
-    strategy: Strategy,
-    *,
-    saver: Saver,
-    snapshots: PeriodicSnapshots,
-    monitor: StepMonitor,
-    fatal: FatalBatches,
-    batches: ReadAhead,
-    data: DataCheck,
-    restorer: Restorer,
-    skip_log: SkipLog,
-) -> TrainingLoop:
-    context, state, source = run.context, built.state, built.train_source
-    assert source is not None
-    vote = Vote(context, saver.is_due_or_has_failed, snapshots.is_due)
-    metrics = StepMetrics(context.progress, context.recorder)
-    transactions = make_transactions(spec, context, built, strategy, vote)
-    for transaction in transactions:
-        session.cleanup.callback(transaction.close)
-    skips = StepSkips(context, state, skip_log, source.layout, parts=len(transactions))
-    rollback = Rollback(
-        context,
-        Catalog(run.folder),
-        state=state,
-        saver=saver,
-        snapshots=snapshots,
-        restorer=restorer,
-        data=data,
-        skip_log=skip_log,
-        earlier_rollbacks=run.plan.rollbacks,
-    )
-    stepper = Stepper(
-        context,
-        transactions,
-        source,
-        state=state,
-        schedulers=built.schedulers,
-        skips=skips,
-        search=SampleSearch(context, strategy, skips),
-        waiting=Waiting(context, "The training step", run.in_flight),
-        metrics=metrics,
-        vote=vote,
-        callbacks=spec.callbacks,
-        check_weights=rollback.check_weights,
-        note_loaded=data.note_loaded,
-    )
-    checkpoints = Checkpoints(
-        context,
-        saver,
-        snapshots,
-        monitor=monitor,
-        skips=skips,
-        metrics=metrics,
-        rollback=rollback,
-        unsaved=built.unsaved,
-        data=data,
-    )
-    evaluator = make_evaluator(spec, context, built, strategy, skip_log, fatal)
-    validation = Validation(
-        context,
-        evaluator,
-        state=state,
-        strategy=strategy,
-        hooks=built.hooks,
-        schedulers=built.schedulers,
-        checkpoints=checkpoints,
-    )
-    return TrainingLoop(
-        context,
-        batches,
-        data,
-        stepper,
-        monitor,
-        skips,
-        metrics,
-        built.hooks,
-        validation,
-        checkpoints,
-        rollback,
-        vote,
-    )
-
-
-def _start(spec: TrainerSpec, built: Built, run: OwnedRun, session: Session, has_snapshots: bool) -> None:
-    """Open the loggers, call `on_fit_start`, and check that the state is complete and can be saved."""
-    context, progress, state = run.context, run.context.progress, built.state
-    if run.plan.is_new_run and is_complete(progress, context.settings):
-        warning = (
-            f"WARNING: nothing is left to train: resume_from is at step {progress.step}, in epoch "
-            f"{progress.epoch}. max_steps and max_epochs count from the start of that run."
-        )
-        context.recorder.record(notice(warning))
-    progress.ended = False
-    if context.peers.rank == 0:
-        _open_loggers(spec, run, session)
-    built.hooks.call_and_record(Hook.FIT_START)
-    place_modules(state.attributes, built.precision)
-    if missing := state.load_pending():
-        raise UsageError(
-            f"The checkpoint holds self.{abbreviate(missing)}, which the trainer does not have at start-up. "
-            "Create it in configure_model(), or drop it with trainer.checkpoint.exclude."
-        )
-    state.refresh()
-    assert built.train_source is not None
-    layout, names = built.train_source.layout, state.attributes.names()
-    for warning in unused_settings(context.settings, layout, names, validates=bool(built.val_sources)):
-        context.recorder.record(notice(warning))
-    workers, cores = getattr(built.train_loader, "num_workers", 0) * session.place.local_size, cores_on_node()
-    if cores and workers > cores:
-        warning = (
-            f"WARNING: {workers} loader workers share the {cores} core(s) that the job has on {node_name()}. "
-            "Ask for more with 'hardy submit --cpus-per-rank', or lower num_workers."
-        )
-        context.recorder.record(notice(warning))
-    state.metrics.pool()
-    context.peers.run_on_all("savable", state.capture)
-    if (
-        context.peers.size > 1
-        and not has_snapshots
-        and any(context.peers.gather("own part", state.has_per_rank_state()))
-    ):
-        message = (
-            "Each rank has state of its own, so there is no rescue checkpoint. "
-            "After a crash, the run resumes from the last regular one. The snapshots of 'hardy run' lose less."
-        )
-        context.recorder.record(notice(message))
-
-
-def _open_loggers(spec: TrainerSpec, run: OwnedRun, session: Session) -> None:
-    context = run.context
-    loggers = Loggers(
-        spec.configure_loggers, run.folder, session.config.flat, context.progress.step, context.recorder
-    )
-    session.cleanup.callback(lambda: loggers.close(session.final_state))
-    seconds, on_error = beat_seconds(run.folder), context.recorder.record_thread_error
-    session.cleanup.callback(PeriodicThread("hardy-loggers", seconds, loggers.flush, on_error).close)
 
 
 def _say(context: RunContext, message: str) -> None:
