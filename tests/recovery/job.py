@@ -134,6 +134,7 @@ class Job(hardy.Trainer):
 
     def training_step(self, batch):
         hold(self.step)
+        exec(OPTIONS.get("training_step", ""), globals(), {"self": self})
         return self.validation_step(batch)["loss"]
 
     def validation_step(self, batch):

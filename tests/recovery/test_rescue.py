@@ -1,5 +1,6 @@
 """A large rescue goes to memory first. The restart does not wait for storage, yet the rescue gets there."""
 
+import psutil
 import pytest
 from checkpoint.tools import require
 from gpu.tools import EMULATE, why_no_emulator
@@ -31,6 +32,20 @@ def test_the_restart_does_not_wait_for_storage(run, calm):
     assert job.starts() == [(0, False), (3, True), (6, True)]
     assert [(save["step"], save["attempt"]) for save in job.events("checkpoint")[1:3]] == [(3, 2), (6, 3)]
     assert job.saves("rescue") == [3, 6] and job.saves("start") == [0]
+
+
+def test_a_rescuer_that_finishes_during_the_restart_gives_no_advice(run):
+    job = run(
+        TWO, large=True, holds=[3], before_checkpoint=RESCUER_WAITS, script="ATTEMPT and wait_for('left')"
+    )
+    rescuer = job.held(3)[0]
+    job.kill(3, 1)
+    job.site.await_notes(2, "script", attempt=1)
+    job.site.tell("storage")
+    job.site.until(lambda: not psutil.pid_exists(rescuer))
+    job.site.tell("left")
+    job.finish()
+    assert "The state of step 3 is saved" in job.output and "Run the same command" not in job.output
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,19 @@ def test_a_kill_redoes_only_the_steps_since_the_last_snapshot(run, calm, ranks, 
     assert json.loads((job.site.folder / "run/status.json").read_text())["inexact_from"] is None
 
 
+def test_a_metric_that_stays_with_each_rank_is_in_the_snapshots(run):
+    options = {
+        "configure_optimizers": "import torchmetrics; self.seen = torchmetrics.CatMetric()",
+        "training_step": "self.seen.update(float(100 * RANK + self.step))",
+        "on_after_update": "self.updates == 20 and note('seen', values=self.seen.compute().tolist())",
+    }
+    job = run(TWO, holds=[10], seconds=0.15, **options)  # At step 0 the metric has no state yet.
+    job.kill(10, 1)
+    job.finish()
+    assert job.starts() == [(0, False), (10, True)]
+    assert sorted(job.site.notes("seen")[0]["values"]) == [*range(20), *range(100, 120)]
+
+
 def test_snapshots_are_taken_on_the_default_schedule(run, calm):
     job = run(holds=[12], as_scheduled=True, seconds=0.1)
     job.kill(12, 0, ranks=1)

@@ -84,6 +84,28 @@ def test_a_standby_that_is_dead_late_or_out_of_date_is_not_used(run, calm):
     assert [step for step, _ in job.starts()] == [0, 3, 6, 9]
 
 
+def test_a_crash_before_the_first_step_finds_no_standby(run):
+    job = run("--standby", on_fit_start="once('died') and die()")
+    job.finish()
+    assert job.output.count("yet, so the ranks start from the beginning") == 1
+
+
+def test_a_standby_comes_back_once_a_broken_script_is_mended(run):
+    job = run("--standby", holds=[3], script="Path('args.txt').exists() and 1 / int(open('args.txt').read())")
+    job.held(3, ranks=1)
+    [first] = standby(job, ranks=1)
+    (arguments := job.site.folder / "args.txt").write_text("0")
+    os.kill(first, signal.SIGKILL)
+    job.await_output("ZeroDivisionError: division by zero. Starting another in 10")
+    arguments.write_text("1")
+    job.await_output(READY, 2)
+    arguments.write_text("22")
+    job.await_output(READY, 3)
+    assert "args.txt" in job.output
+    job.release(3)
+    job.finish()
+
+
 @pytest.mark.parametrize(
     ("options", "done", "message"),
     [

@@ -51,6 +51,8 @@ class Shutdown:
         self._run, self._rescuer = run, rescuer
         self._is_reporter = self._rank == 0
         """Whether this rank records the end and prints the reason."""
+        self._is_passed_on = False
+        """Whether the launcher has the reason. A rescuer reports again, when its attempt's folder may be gone."""
         self._change_timeout = min(10.0, self._limits.step_timeout)
         """How long a change of state that is under way gets to finish."""
         self._recording_timeout = min(_RECORDING_SECONDS, self._limits.stall_timeout / 8)
@@ -194,9 +196,9 @@ class Shutdown:
 
     def _report(self, error: HardyError, culprit: int | None, is_saving: bool = False) -> None:
         step = self._context.progress.step
-        is_passed_on = not self._launcher.is_gone and report_to_launcher(
+        self._is_passed_on |= not self._launcher.is_gone and report_to_launcher(
             error, culprit, str(self._run_dir), step, is_saving
         )
-        if self._is_reporter and not is_passed_on:
+        if self._is_reporter and not self._is_passed_on:
             can_resume = isinstance(error, Interrupted | Stopped)
             say(str(error) + "\nhardy: Run the same command again to resume." * can_resume)

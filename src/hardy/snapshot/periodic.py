@@ -32,8 +32,8 @@ from hardy.state.registry import Captured, StateRegistry
 from hardy.text import abbreviate, format_size
 from hardy.transfers import use_device
 
-_SECONDS_BETWEEN_LOOKS = 5.0
-"""While there is nothing to snapshot. A hook may yet fill `rank_state`."""
+_SECONDS_BETWEEN_LOOKS = 1.0
+"""While there is nothing to snapshot. A hook may yet fill `rank_state`, and a step may update a metric."""
 _BACKGROUND_SHARE_ON_GPU = 0.1
 """How much of the time for copying and hashing counts as lost. On a CPU all does, since training needs the cores."""
 
@@ -55,7 +55,7 @@ class PeriodicSnapshots:
         self._schedule, self._serials = SnapshotSchedule(time.monotonic()), count(1)
         self._thread: threading.Thread | None = None
         self._problem: str | None = None
-        self._is_on = memory.is_on_all_nodes
+        self._is_on, self._is_needed = memory.is_on_all_nodes, context.peers.size == 1
 
     def is_due(self) -> bool:
         """Whether this rank has finished the last snapshot, and has time for another. The vote asks all ranks."""
@@ -66,13 +66,15 @@ class PeriodicSnapshots:
         """Start a snapshot, after calling `prepare`. All ranks call this together."""
         peers, activity = self._peers, self._context.activity
         activity.enter(Phase.REDUCE)
-        if peers.size > 1 and not any(peers.gather("own state", self._state.has_per_rank_state())):
+        self._state.metrics.pool()
+        # Once needed, always: a metric's state is empty for a moment in every epoch.
+        self._is_needed = self._is_needed or any(peers.gather("own state", self._state.has_per_rank_state()))
+        if not self._is_needed:
             self._schedule.due_at = time.monotonic() + _SECONDS_BETWEEN_LOOKS
             return
         began, loading = time.monotonic(), activity.seconds[Phase.DATA]
         prepare()
         activity.enter(Phase.SAVE)
-        self._state.metrics.pool()
         captured = peers.run_on_all("capture", self._state.capture)
         if divergence := find_divergence(captured, peers):  # Their shares would not fit together.
             self._turn_off(f"the ranks differ in {abbreviate(divergence.names, 4)}")

@@ -109,5 +109,5 @@ class OwnMetricsEntry(Entry):
 def describe_unpooled(path: str) -> str:
     return (
         f"The state of the metric '{path}' stays with each rank, so there is no rescue checkpoint. "
-        "A crash goes back to the last checkpoint."
+        "A crash goes back to the last checkpoint, or under 'hardy run' to the last snapshot."
     )

@@ -10,7 +10,20 @@ from typing import Any
 
 from hardy.system import is_users_file
 
-_SUFFIXES = (".py", ".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".gin", ".env")
+_SUFFIXES = (
+    ".py",
+    ".yaml",
+    ".yml",
+    ".json",
+    ".toml",
+    ".ini",
+    ".cfg",
+    ".conf",
+    ".gin",
+    ".env",
+    ".args",
+    ".txt",
+)
 _MOST_OPENED = 1000
 """A dataset may have a JSON file for each sample."""
 

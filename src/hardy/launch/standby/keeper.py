@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
+from hardy.durations import format_duration
 from hardy.launch import protocol
 from hardy.launch.event_loop import EventLoop, say
 from hardy.launch.forkserver.client import ForkServer
@@ -25,6 +26,8 @@ _HEADROOM = 1.25
 _LEAST_FREE_SHARE = 0.1
 """Of what a standby needs. With less than that free, it gives way to the live job."""
 _MOST_LOST_IN_A_ROW = 3
+_FIRST_DELAY_SECONDS, _MOST_DOUBLINGS = 10.0, 9
+"""Before each further one, doubling. An edit may have broken the script for a while."""
 _MEMORY_SECONDS, _EDIT_SECONDS = 0.25, 2.0
 
 
@@ -52,6 +55,7 @@ class StandbyKeeper:
         self._server, self._event_loop, self._scratch = server, event_loop, scratch
         self._ranks: _Ranks | None = None
         self._numbers, self._methods, self._lost_in_a_row = count(), _ALL_METHODS, 0
+        self._not_before = 0.0
         self._promoted: ReportDir | None = None
         self._said: set[str] = set()
         self._is_on, self._is_paused, self.has_started_one = True, False, False
@@ -62,7 +66,8 @@ class StandbyKeeper:
 
     def start(self, live: Sequence[RankSpec], cost: Callable[[], StartUpCost | None]) -> None:
         """Start one for the ranks that are training, if there is none. `cost` is None until their first step."""
-        if self._ranks or not self._is_on or self._is_paused or (known := cost()) is None:
+        is_paused = self._is_paused or self._event_loop.now() < self._not_before
+        if self._ranks or not self._is_on or is_paused or (known := cost()) is None:
             return
         if self._promoted:  # Its ranks have made a step, so they are done with their old folder.
             shutil.rmtree(self._promoted.path, ignore_errors=True)
@@ -113,8 +118,13 @@ class StandbyKeeper:
 
     def promote(self, specs: Sequence[RankSpec]) -> list[int] | None:
         """Make the standby the ranks of a new attempt, and return their process ids. None if it cannot be."""
-        ranks, self._is_paused = self._ranks, False
+        ranks, is_expected = self._ranks, self._is_on and not self._is_paused
+        self._is_paused, self._not_before = False, 0.0
         if ranks is None:
+            if is_expected and specs[0].environment["TORCHELASTIC_RESTART_COUNT"] != "0":
+                say(
+                    f"There is no standby on {socket.gethostname()} yet, so the ranks start from the beginning."
+                )
             return None
         if (why := self._reason_against(ranks, specs)) is None:
             if all(ranks.reports.write_spec(*pair) for pair in zip(ranks.numbers, specs, strict=True)):
@@ -190,13 +200,13 @@ class StandbyKeeper:
 
     def _lose(self, how: str) -> None:
         self._lost_in_a_row += 1
-        if self._lost_in_a_row >= _MOST_LOST_IN_A_ROW:
-            self._lost_in_a_row = 0
-            self._pause(f"{_MOST_LOST_IN_A_ROW} in a row were lost. The last {how}")
-            return
         self.discard()
+        when = ""
+        if (further := self._lost_in_a_row - _MOST_LOST_IN_A_ROW) >= 0:
+            delay = _FIRST_DELAY_SECONDS * 2 ** min(further, _MOST_DOUBLINGS)
+            self._not_before, when = self._event_loop.now() + delay, f" in {format_duration(delay)}"
         if not self._event_loop.signals:  # A scheduler's signal reaches every process.
-            say(f"The standby on {socket.gethostname()} {how.removesuffix('.')}. Starting another.")
+            say(f"The standby on {socket.gethostname()} {how.removesuffix('.')}. Starting another{when}.")
 
     def _pause(self, why: str) -> None:
         """Do without one until the next attempt."""
