@@ -23,9 +23,12 @@ def newest_step(job):
 
 
 def test_the_restart_does_not_wait_for_storage(run, calm):
-    job = run(TWO, large=True, holds=[3, 6], before_checkpoint=RESCUER_WAITS)
+    script = "os.write = lambda fd, data, write=os.write: note('write', size=len(data)) or write(fd, data)"
+    job = run(TWO, large=True, holds=[3, 6], before_checkpoint=RESCUER_WAITS, script=script)
     job.kill(3, 1)
     job.held(6)
+    # On slow storage, the restart's own writes would queue behind larger ones.
+    assert max(note["size"] for note in job.site.notes("write", attempt=1)) == 2 << 20
     assert newest_step(job) == 3
     job.kill(6, 0)
     assert job.finish() == calm(2, large=True)

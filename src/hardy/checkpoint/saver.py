@@ -181,10 +181,10 @@ class Saver:
         )
         self._pruner.start()
 
-    def rescue(self, turn: int, show_progress: ShowProgress, first: Callable[[Save], None]) -> bool:
+    def rescue(self, turn: int, show_progress: ShowProgress, first: Callable[[Save], Save]) -> bool:
         """Save alone, with no collective, while the state lock is frozen. Returns whether this state is saved.
 
-        `first` is called before anything goes to storage.
+        `first` is called before anything goes to storage, and returns what to write there.
         """
         if self._progress.position == self._store.saved_position:
             return True
@@ -213,8 +213,7 @@ class Saver:
         request = self._request(name, captured, everything, holds_tree=True)
         request = replace(request, fetch=fetch, on_try=allow_for_storage)
         save = Save(request, SaveReason.RESCUE, self._progress.position, began, None, self._before_commit)
-        first(save)
-        self._store.write_alone(save)
+        self._store.write_alone(first(save))
         return self._progress.position == self._store.saved_position
 
     def _next_name(self) -> Name:

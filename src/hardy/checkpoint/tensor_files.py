@@ -25,7 +25,7 @@ from hardy.state.codec import DTYPE_NAMES
 _PAGE = 4096
 _INSPECTED_BYTES = 4 << 20
 _WRITE_BACK_BYTES = 16 << 20
-_UNCACHED_BYTES = 64 << 20
+WRITE_BYTES = 64 << 20
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
@@ -78,10 +78,12 @@ def write_file(
     fetch: Callable[[str], torch.Tensor],
     memory: memoryview | None = None,
     checksum: Callable[[str, torch.Tensor], str] = lambda key, tensor: checksum_of(tensor),
+    write_bytes: int = WRITE_BYTES,
 ) -> tuple[File, dict[str, TensorInfo]]:
     """Write a file. `fetch` gives each entry's data in turn, as a contiguous CPU tensor.
 
-    If those tensors lie end to end from the start of a page, `memory` is all of them.
+    If those tensors lie end to end from the start of a page, `memory` is all of them. It then goes to a local disk
+    `write_bytes` at a time.
     """
     if memory is not None and (not folder.is_local or len(memory) < CHUNK):
         memory = None
@@ -89,7 +91,10 @@ def write_file(
     written, position = {}, len(head)
     with folder.create(name) as file:
         file.write(head)
-        with _streaming(file, folder.is_local) if memory is None else _all_at_once(file, memory) as take:
+        writing = (
+            _streaming(file, folder.is_local) if memory is None else _all_at_once(file, memory, write_bytes)
+        )
+        with writing as take:
             for key, entry in entries.items():
                 tensor = fetch(key)
                 part = Slice(name, position, [0] * len(entry.shape), entry.shape, checksum(key, tensor))
@@ -129,26 +134,28 @@ def _streaming(file: BinaryIO, is_local: bool) -> Iterator[Callable[[memoryview]
 
 
 @contextmanager
-def _all_at_once(file: BinaryIO, memory: memoryview) -> Iterator[Callable[[memoryview], None]]:
+def _all_at_once(
+    file: BinaryIO, memory: memoryview, write_bytes: int
+) -> Iterator[Callable[[memoryview], None]]:
     """Another thread keeps the disk busy, which leaves only the checksums to do."""
     file.flush()
     with ThreadPoolExecutor(1, "hardy-write") as pool:
-        writing = pool.submit(_write_uncached, file.fileno(), memory)
+        writing = pool.submit(_write_uncached, file.fileno(), memory, write_bytes)
         yield lambda data: None
         writing.result()
 
 
-def _write_uncached(descriptor: int, memory: memoryview) -> None:
+def _write_uncached(descriptor: int, memory: memoryview, write_bytes: int) -> None:
     """Write with O_DIRECT. A copy into the page cache would take a core from training, and as much memory."""
     flags, done = fcntl.fcntl(descriptor, fcntl.F_GETFL), 0
     whole_pages = memory[: len(memory) // _PAGE * _PAGE]
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | getattr(os, "O_DIRECT", 0))
         while done < len(whole_pages):
-            done += os.write(descriptor, whole_pages[done : done + _UNCACHED_BYTES])
+            done += os.write(descriptor, whole_pages[done : done + write_bytes])
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.EFAULT, errno.EOPNOTSUPP):  # Not every file system can.
             raise
     fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
     while done < len(memory):
-        done += os.write(descriptor, memory[done : done + _UNCACHED_BYTES])
+        done += os.write(descriptor, memory[done : done + write_bytes])

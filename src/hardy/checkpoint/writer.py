@@ -12,7 +12,7 @@ from hardy.checkpoint import manifest
 from hardy.checkpoint.catalog import Catalog, Name
 from hardy.checkpoint.manifest import File, Manifest, TensorInfo
 from hardy.checkpoint.storage_errors import retry_io
-from hardy.checkpoint.tensor_files import checksum_of, write_file
+from hardy.checkpoint.tensor_files import WRITE_BYTES, checksum_of, write_file
 from hardy.distributed.peers import Peers
 from hardy.errors import Failed, HardyError
 from hardy.faults.classification import is_permanent
@@ -42,6 +42,7 @@ class WriteRequest:
     known_checksum: Callable[[str], str | None] = lambda key: None
     on_try: Callable[[], None] = lambda: None
     """Called before each try at the storage."""
+    write_bytes: int = WRITE_BYTES
 
 
 class WriteStatus(StrEnum):
@@ -167,6 +168,7 @@ class Writer:
                 request.fetch,
                 request.memory,
                 checksum,
+                request.write_bytes,
             )
             part["files"][name] = vars(file)
             part["tensors"] = {

@@ -26,6 +26,8 @@ TURNS = 3
 SILENCE_SECONDS = 15.0
 """A rescuer that has not written its note for this long is taken for dead."""
 _LONGEST_PAUSE = 0.25
+_TAKE_OVER_SECONDS = 1.0
+"""By then the next attempt has usually taken a rescue in memory over. Writing it meanwhile would only slow that."""
 
 
 class _Outcome(StrEnum):
@@ -53,9 +55,9 @@ class Rescuer:
         saver: Saver,
         monitor: StepMonitor,
         metrics: StepMetrics,
-        to_memory: Callable[[Save], bool] | None,
+        to_memory: Callable[[Save], Save | None] | None,
     ) -> None:
-        """`to_memory` copies a rescue to the launcher's memory, and returns whether it did."""
+        """`to_memory` copies a rescue to the launcher's memory, and returns that copy if it did."""
         self._rank, self._size, self._recorder = context.peers.rank, context.peers.size, context.recorder
         self._ownership, self._state, self._saver = ownership, state, saver
         self._monitor, self._metrics, self._to_memory = monitor, metrics, to_memory
@@ -75,11 +77,14 @@ class Rescuer:
         With `allow_restart` the state may go to memory first, and then that is called.
         """
 
-        def try_memory(save: Save) -> None:
-            if allow_restart and self._to_memory and self._to_memory(save):
-                self._recorder.flush()
-                self._end_turn(_Outcome.SAVED)
-                allow_restart()
+        def try_memory(save: Save) -> Save:
+            if not (allow_restart and self._to_memory and (in_memory := self._to_memory(save))):
+                return save
+            self._recorder.flush()
+            self._end_turn(_Outcome.SAVED)
+            allow_restart()
+            time.sleep(_TAKE_OVER_SECONDS)
+            return in_memory
 
         roles = enumerate(f"rescue-{turn}" if turn else "rescue" for turn in range(TURNS))
         turn = next((turn for turn, role in roles if self._ownership.elect(role, self._rank)), None)

@@ -3,8 +3,8 @@
 import os
 import signal
 import time
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from xxhash import xxh3_128
@@ -31,31 +31,35 @@ LEAST_BYTES = 32 << 20
 """A smaller state goes straight to storage, unless the last saves were slow."""
 _SLOW_SAVE_SECONDS = 1.0
 _EXIT_SECONDS = 30.0
+_WRITE_BYTES = 2 << 20
+"""The restart's own small writes queue behind each of these, which matters on slow storage."""
 
 
-def rescue_to_memory(save: Save, memory: NodeMemory, store: CheckpointStore, context: RunContext) -> bool:
-    """Copy a rescue to the node's slot, if that will shorten the restart. Returns whether it is there."""
+def rescue_to_memory(
+    save: Save, memory: NodeMemory, store: CheckpointStore, context: RunContext
+) -> Save | None:
+    """Copy a rescue to the node's slot, if that will shorten the restart. Returns that copy, if it is there."""
     request, slot = save.request, memory.rescue_slot
     size = sum(entry.nbytes for entry in request.entries.values())
     is_slow = size >= LEAST_BYTES or context.activity.save_seconds > _SLOW_SAVE_SECONDS
     if slot is None or not is_slow or request.name.is_kept or context.progress.ended:
-        return False
+        return None
     try:
         if not store.catalog.list().usable:  # Should the snapshot turn out damaged, one must be there.
-            return False
+            return None
         if (problem := _reason_against(slot, size)) is None:
             info = PartInfo(
                 memory.run, request.name, 0, 1, this_process(), save.position, sorted(request.weights)
             )
-            slot.commit(describe_part(info, request, _fill(slot, request)))
-            return True
+            slot.commit(manifest := describe_part(info, request, _fill(slot, request)))
+            return replace(save, request=_from_memory(request, Part(info, manifest, slot)))
     except (OSError, DamagedCheckpoint) as error:
         problem = f"the launcher's shared memory cannot be used ({error})"
     finally:
         slot.unlock()
     message = f"The restart waits until step {request.name.step} is in storage, because {problem}."
     context.recorder.record(Event(EventKind.NOTICE, message))
-    return False
+    return None
 
 
 def _reason_against(slot: Slot, size: int) -> str | None:
@@ -99,17 +103,17 @@ def end_rescuer(memory: NodeMemory, context: RunContext) -> None:
 def save_rescue(found: Found, memory: NodeMemory, store: CheckpointStore, rank: int) -> SaveInFlight:
     """Start writing a rescue from memory to storage. All ranks call this together."""
     part = memory.rescue if rank == found.holder else None
-    data, fetch = _map(part) if part else (None, _nothing_to_fetch)
     request = WriteRequest(
         name=store.next_name(found.info.name.step),
         about=found.about,
         replicated=part.replicated if part else None,
         own=found.own if rank == 0 else None,  # Only a lone rank's rescue has any.
-        entries=part.manifest.tensors if part else {},
-        fetch=fetch,
+        entries={},
+        fetch=_nothing_to_fetch,
         weights=set(found.info.weights),
-        memory=data,
     )
+    if part:
+        request = _from_memory(request, part)
 
     def write(save: Save) -> WriteResult:
         result = store.write_together(save)
@@ -122,8 +126,8 @@ def save_rescue(found: Found, memory: NodeMemory, store: CheckpointStore, rank: 
     return SaveInFlight(store, save, write)
 
 
-def _map(part: Part) -> tuple[memoryview, Callable[[str], torch.Tensor]]:
-    """All of the part's bytes, and a function that gives each tensor, with no copy."""
+def _from_memory(request: WriteRequest, part: Part) -> WriteRequest:
+    """The same request for the part's tensors, which are written with no copy."""
     whole = part.slot.as_tensor(part.size)
 
     def fetch(key: str) -> torch.Tensor:
@@ -131,7 +135,8 @@ def _map(part: Part) -> tuple[memoryview, Callable[[str], torch.Tensor]]:
         start = entry.slices[0].start
         return whole[start : start + entry.nbytes].view(DTYPES[entry.dtype]).view(entry.shape)
 
-    return raw_bytes(whole), fetch
+    entries, data = part.manifest.tensors, raw_bytes(whole)
+    return replace(request, entries=entries, fetch=fetch, memory=data, write_bytes=_WRITE_BYTES)
 
 
 def _nothing_to_fetch(key: str) -> torch.Tensor:
