@@ -12,6 +12,7 @@ import psutil
 from hardy.errors import UsageError
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_MFD_CLOEXEC = 1
 _NOT_THE_USERS = (f"{sysconfig.get_path('stdlib')}{os.sep}", f"{os.path.dirname(__file__)}{os.sep}", "<")
 _LIBRARY_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _RUN_HARDY = "import sys; sys.path[:] = filter(None, sys.path); from hardy.cli import main; sys.exit(main())"
@@ -48,6 +49,16 @@ def signal_on_parent_death(number: signal.Signals) -> bool:
 def adopt_orphans() -> None:
     """Become the parent of any descendant that loses its own."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def create_memory_file(name: str) -> int:
+    """A descriptor for a new memfd. conda's builds of Python have no `os.memfd_create`."""
+    library = ctypes.CDLL(None, use_errno=True)
+    if not hasattr(library, "memfd_create"):
+        raise OSError("its C library has no memfd_create")
+    if (descriptor := int(library.memfd_create(name.encode(), _MFD_CLOEXEC))) < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return descriptor
 
 
 def _prctl(option: int, value: int) -> bool:

@@ -8,6 +8,7 @@ import os
 import secrets
 
 from hardy.launch.protocol import MemoryFile, NodeSlots, SlotFiles
+from hardy.system import create_memory_file
 
 
 class SharedMemory:
@@ -23,7 +24,7 @@ class SharedMemory:
 
     def _file(self) -> MemoryFile:
         name = f"hardy-snapshot-{secrets.token_hex(8)}"
-        self._descriptors.append(descriptor := os.memfd_create(name))
+        self._descriptors.append(descriptor := create_memory_file(name))
         return MemoryFile(f"/proc/{os.getpid()}/fd/{descriptor}", name)
 
     def is_in_use(self) -> bool:
