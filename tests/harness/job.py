@@ -92,7 +92,7 @@ class Attempt:
         self.job, self.processes = job, processes
         self.pids = [process.pid for process in processes]
 
-    def wait(self, timeout=120):
+    def wait(self, timeout=240):  # Beside two other test workers, compiling a tiny GPT-2 can take 2 minutes.
         deadline = time.monotonic() + timeout
         for process in self.processes:
             process.join(max(0, deadline - time.monotonic()))
