@@ -152,7 +152,7 @@ def test_two_nodes_resume_from_memory_until_one_is_lost_with_its_snapshots(site,
 
 def test_the_schedule_keeps_to_its_share_and_forgives_a_slow_start():
     schedule, now, spent, gaps = SnapshotSchedule(0.0), 0.0, 0.0, []
-    for cost in [0.05, *[0.004] * 400, *[2.0] * 400]:
+    for cost in [0.05, 0.05, *[0.004] * 400, *[2.0] * 400]:
         gaps.append(schedule.due_at - now)
         now, spent = schedule.due_at, spent + cost
         schedule.note(now, cost, 1 << 20)

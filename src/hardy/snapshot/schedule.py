@@ -4,12 +4,12 @@ import statistics
 from collections import deque
 
 MOST_SHARE = 0.01
-_AIMED_SHARE = 0.8 * MOST_SHARE
+_AIMED_SHARE = 0.9 * MOST_SHARE
 _GUESSED_SECONDS, _GUESSED_BYTES_A_SECOND = 0.003, 4e9
 
 
 class SnapshotSchedule:
-    """Spaces snapshots by their usual cost. A slow one, as the first into new memory is, leaves no long gap."""
+    """Spaces snapshots by their usual cost. The first into each slot is slow, and leaves no long gap."""
 
     def __init__(self, now: float) -> None:
         self._costs = deque[float](maxlen=9)
@@ -20,4 +20,4 @@ class SnapshotSchedule:
         if not self._costs:
             self._costs += [_GUESSED_SECONDS + size / _GUESSED_BYTES_A_SECOND] * 2
         self._costs.append(cost)
-        self.due_at = began + statistics.median(self._costs) / _AIMED_SHARE
+        self.due_at = began + statistics.median_low(self._costs) / _AIMED_SHARE
