@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from peers.jobs import PEERS, Peer, Step, median_step_seconds, print_table, running, verdict
 
 TARGET = 0.95
-# With a save of 2 s and a kill every 60 s, Young and Daly's best interval is about 15 s.
-BIG = {"seconds": 180, "every": 60, "startup": 10, "checkpoint_every": 15}
+# With a save of 2 s and a kill every 60 s, Young and Daly's best interval is about 15 s, which is 6 steps.
+BIG = {"seconds": 180, "every": 60, "startup": 10, "checkpoint_every": 6}
 SMALL = {"seconds": 300, "every": 20, "startup": 0, "checkpoint_every": 50}
 BIG_PEERS, SMALL_PEERS = ["hardy-standby", "torchft", "lightning"], ["hardy", "lightning", "accelerate"]
 

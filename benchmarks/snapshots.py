@@ -1,7 +1,8 @@
 """The steps that a kill loses when no survivor has the whole state, and the time that snapshots take.
 
 The job has 0.8M parameters, steps of 0.4 s and no periodic checkpoints. The snapshots' share of the time is measured
-from outside: the job logs when each step begins and ends, with them and with `hardy run --no-snapshots`.
+from outside: the job logs when each step ends, with them and with `hardy run --no-snapshots`. The two take turns,
+since the machine's drift over a minute is as large as the share.
 """
 
 import argparse
@@ -10,11 +11,10 @@ import random
 import statistics
 import time
 from dataclasses import dataclass
-from itertools import pairwise
 
 from peers.jobs import HARDY, NO_CHECKPOINTS, Peer, print_table, released_hardy, running, verdict
 
-STEP_SECONDS, WARM_UP_STEPS = 0.4, 3
+STEP_SECONDS, WARM_UP_STEPS, STEPS_A_TURN = 0.4, 5, 18
 MOST_REDONE, LARGEST_SHARE = 3, 0.01
 RELEASE_KILLS = 3
 """The release goes back to step 0 each time, so many more would be a crash loop."""
@@ -31,34 +31,12 @@ class Case:
 CASES = {"zero": Case("ZeRO, 2 ranks", 2, (*JOB, "--zero")), "single": Case("A single rank", 1, JOB)}
 
 
-@dataclass(frozen=True)
-class Timing:
-    """Means on rank 0, in seconds."""
-
-    between: float
-    """From `on_after_update` to the next `training_step`."""
-    within: float
-    """From `training_step` to `on_after_update`."""
-    error: float
-    """The standard error of their sum."""
-
-    def __str__(self) -> str:
-        return f"{1000 * self.between:.1f} + {1000 * self.within:.1f} ms"
-
-    @property
-    def total(self) -> float:
-        return self.between + self.within
-
-
-def time_steps(peer: Peer, case: Case, count: int) -> Timing:
+def mean_step_seconds(peer: Peer, case: Case) -> float:
+    first, last = WARM_UP_STEPS, WARM_UP_STEPS + STEPS_A_TURN
     with running(peer, case.ranks, *case.args) as job:
-        job.run_to_step(WARM_UP_STEPS + count, seconds=60 + 10 * count * STEP_SECONDS)
-    pairs = list(pairwise(step for step in job.steps if step.rank == 0 and step.step >= WARM_UP_STEPS))
-    return Timing(
-        between=statistics.mean(b.began - a.time for a, b in pairs),
-        within=statistics.mean(b.time - b.began for _, b in pairs),
-        error=statistics.stdev(b.time - a.time for a, b in pairs) / math.sqrt(len(pairs)),
-    )
+        job.run_to_step(last)
+    began, ended = (min(step.time for step in job.steps if step.step == at) for at in (first, last))
+    return (ended - began) / STEPS_A_TURN
 
 
 def count_redone(peer: Peer, case: Case, kills: int) -> list[int]:
@@ -82,20 +60,21 @@ def redone_row(case: Case, release: Peer, kills: int) -> list[object]:
     return [case.title, *cells, f"at most {MOST_REDONE}: {verdict(max(now) <= MOST_REDONE)}"]
 
 
-def share_row(case: Case, steps: int) -> list[object]:
-    on, off = (time_steps(peer, case, steps) for peer in (HARDY, HARDY.with_flag("--no-snapshots")))
-    share, error = 1 - off.total / on.total, math.hypot(on.error, off.error) / on.total
+def share_row(case: Case, rounds: int) -> list[object]:
+    peers = HARDY, HARDY.with_flag("--no-snapshots")
+    turns = [[mean_step_seconds(peer, case) for peer in peers] for _ in range(rounds)]
+    shares = [1 - off / on for on, off in turns]
+    share, error = statistics.mean(shares), statistics.stdev(shares) / math.sqrt(rounds)
+    means = [f"{1000 * statistics.mean(seconds):.1f} ms" for seconds in zip(*turns, strict=True)]
     target = f"at most {LARGEST_SHARE:.0%}: {verdict(share <= LARGEST_SHARE)}"
-    return [case.title, on, off, f"{share:.2%} ({error:.2%})", target]
+    return [case.title, *means, f"{share:.2%} ({error:.2%})", target]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--kills", type=int, default=6, help="0 leaves that table out")
-    parser.add_argument(
-        "--steps", type=int, default=40, help="steps to time in each run; 0 leaves that table out"
-    )
+    parser.add_argument("--rounds", type=int, default=6, help="at least 2; 0 leaves that table out")
     args = parser.parse_args()
     cases = [CASES[key] for key in args.cases]
     if args.kills:
@@ -103,9 +82,9 @@ def main() -> None:
             rows = [redone_row(case, release, args.kills) for case in cases]
         print("The most steps that a kill made the job do again.\n")
         print_table(["", HARDY.name, release.name, "Target"], rows)
-    if args.steps:
-        rows = [share_row(case, args.steps) for case in cases]
-        print(f"\nThe time between two steps + the time in a step: means of {args.steps} steps.\n")
+    if args.rounds:
+        rows = [share_row(case, args.rounds) for case in cases]
+        print(f"\nThe mean step, over {args.rounds} turns of {STEPS_A_TURN} steps each.\n")
         print_table(["", "With snapshots", "Without", "Their share (standard error)", "Target"], rows)
 
 

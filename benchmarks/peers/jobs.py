@@ -77,8 +77,6 @@ def released_hardy() -> Iterator[Peer]:
 class Step:
     """One rank has finished one step."""
 
-    began: float
-    """When its forward pass began."""
     time: float
     """When its update ended."""
     step: int

@@ -107,23 +107,17 @@ class Workload(torch.utils.data.Dataset):
         return torch.optim.AdamW(model.parameters(), lr=self.size.learning_rate)
 
     def loss(self, model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
-        self._began = time.time()
+        began = time.time()
         inputs, labels = batch
         loss = F.cross_entropy(model(inputs), labels)
         # Only the forward pass is padded, so that whatever else the framework does still adds to the step.
-        if (rest := self._began + self.step_seconds - time.time()) > 0:
+        if (rest := began + self.step_seconds - time.time()) > 0:
             time.sleep(rest)
         return loss
 
     def finished(self, step: int, model: nn.Module) -> None:
         """After each update, on every rank. `step` counts that update."""
-        line = {
-            "began": self._began,
-            "time": time.time(),
-            "step": step,
-            "rank": self.rank,
-            "pid": os.getpid(),
-        }
+        line = {"time": time.time(), "step": step, "rank": self.rank, "pid": os.getpid()}
         if self.rank == 0 and self.digest_every and step % self.digest_every == 0:
             digest = xxh3_128()  # With no copy, the big model takes a few hundredths of a step.
             for parameter in model.parameters():
