@@ -34,8 +34,6 @@ from hardy.transfers import use_device
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 """While there is nothing to snapshot. A hook may yet fill `rank_state`, and a step may update a metric."""
-_SECONDS_BETWEEN_MEMORY_CHECKS = 10.0
-"""While the slots need no more. Reading the cgroups' figures is a tenth of a small snapshot's cost."""
 _BACKGROUND_SHARE_ON_GPU = 0.1
 """How much of the time for copying and hashing counts as lost. On a CPU all does, since training needs the cores."""
 
@@ -57,7 +55,6 @@ class PeriodicSnapshots:
         self._schedule, self._serials = SnapshotSchedule(time.monotonic()), count(1)
         self._thread: threading.Thread | None = None
         self._problem: str | None = None
-        self._memory_check_at = 0.0
         self._is_on, self._is_needed = memory.is_on_all_nodes, context.peers.size == 1
 
     def is_due(self) -> bool:
@@ -127,12 +124,10 @@ class PeriodicSnapshots:
                 return f"another trainer on {node_name()} uses the launcher's shared memory"
             slots[0].clear()
             missing = sum(max(0, size - slot.allocated()) for slot in slots)
-            if missing or time.monotonic() >= self._memory_check_at:
-                self._memory_check_at = time.monotonic() + _SECONDS_BETWEEN_MEMORY_CHECKS
-                # As much again must stay free, for a save's own copy and for the job to grow.
-                if (2 * size + missing) * self._memory.local_size > (free := free_memory()):
-                    wanted = format_size(2 * size * self._memory.local_size)
-                    return f"they need {wanted} on {node_name()} and as much to spare, and {format_size(free)} is free"
+            # As much again must stay free, for a save's own copy and for the job to grow.
+            if (2 * size + missing) * self._memory.local_size > (free := free_memory()):
+                wanted = format_size(2 * size * self._memory.local_size)
+                return f"they need {wanted} on {node_name()} and as much to spare, and {format_size(free)} is free"
             if not self._buffers[slots[0]].reserve(mine):
                 return f"there is too little memory on {node_name()}"
         except OSError as error:
