@@ -12,6 +12,7 @@ import torch
 
 from hardy import compat
 from hardy.checkpoint.tensor_files import as_bytes, checksum_of, memory_order, raw_bytes
+from hardy.forks import delaying_forks
 from hardy.memory import free_memory
 from hardy.transfers import use_device
 
@@ -154,10 +155,11 @@ class _HostCopy:
                 targets, sources = zip(*self._batches.popleft(), strict=True)
             except IndexError:
                 return
-            compat.foreach_copy_(targets, sources)
-            for target in targets if hashes and not self._helping.locked() else ():
-                if (place := (target.data_ptr(), target.nbytes)) in self._to_hash:  # Not a piece of a tensor.
-                    self.checksums[place] = checksum_of(target)
+            with delaying_forks():
+                compat.foreach_copy_(targets, sources)
+                for target in targets if hashes and not self._helping.locked() else ():
+                    if (place := (target.data_ptr(), target.nbytes)) in self._to_hash:  # Not a mere piece.
+                        self.checksums[place] = checksum_of(target)
 
     def help(self) -> None:
         with self._helping:

@@ -19,6 +19,7 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from hardy.checkpoint.integrity import CHUNK
 from hardy.checkpoint.manifest import File, Slice, TensorInfo
+from hardy.forks import delaying_forks
 from hardy.rundir.storage import Folder
 from hardy.state.codec import DTYPE_NAMES
 
@@ -96,9 +97,10 @@ def write_file(
         )
         with writing as take:
             for key, entry in entries.items():
-                tensor = fetch(key)
-                part = Slice(name, position, [0] * len(entry.shape), entry.shape, checksum(key, tensor))
-                take(data := raw_bytes(tensor))
+                with delaying_forks():
+                    data = raw_bytes(tensor := fetch(key))
+                    part = Slice(name, position, [0] * len(entry.shape), entry.shape, checksum(key, tensor))
+                take(data)
                 written[key] = TensorInfo(entry.dtype, entry.shape, entry.order, entry.device, [part])
                 position += len(data)
     return File(position, len(head), xxh3_128_hexdigest(head)), written

@@ -17,12 +17,13 @@ import torch
 
 from hardy import compat, seeds
 from hardy.data.pickling import BatchPickler
-from hardy.data.sample_reader import IDLE, WHOLE_BATCH, Reader, Reply, SampleError
+from hardy.data.sample_reader import IDLE, WHOLE_BATCH, Mark, Reader, Reply, SampleError
 from hardy.distributed.signals import DUMP_SIGNAL, STOP_SIGNALS
 from hardy.faults.failures import ErrorKind, Failure
 from hardy.system import signal_on_parent_death
 
 STARTING = -3
+"""Importing, or in `worker_init_fn`. Either may take far longer than a sample."""
 OFFSET, MOVES, TASKS = range(3)
 """A worker's shared counters: where it is in its task, how often it has made progress, and its tasks so far."""
 
@@ -53,7 +54,7 @@ def serve(config: WorkerConfig, pipe: Connection, stacks: Connection, counters: 
         counters[OFFSET] = offset
         counters[MOVES] += 1
 
-    init_failure = _initialise(config)
+    init_failure = _initialise(config, mark)
     # A large reply would block until it is read, and stall the prefetching.
     outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_deliver, args=(outbox, pipe), daemon=True).start()
@@ -74,10 +75,15 @@ def serve(config: WorkerConfig, pipe: Connection, stacks: Connection, counters: 
             outbox.put(pickle.dumps(Reply(errors=[SampleError.of(WHOLE_BATCH, error)])))
 
 
-def _initialise(config: WorkerConfig) -> Reply | None:
+def _initialise(config: WorkerConfig, mark: Mark) -> Reply | None:
+    def init(worker_id: int) -> None:
+        if config.init is not None:
+            mark(STARTING)
+            config.init(worker_id)
+
     _set_worker_info(config, config.first_task)
     try:
-        initialise_worker(config.first_task, config.worker_id, config.init)
+        initialise_worker(config.first_task, config.worker_id, init)
     except Exception as error:
         return Reply(errors=[SampleError(IDLE, Failure.of(error, ErrorKind.WORKER_INIT), error)])
     return None

@@ -27,6 +27,7 @@ from hardy.durations import format_duration
 from hardy.errors import Crashed, UsageError
 from hardy.faults.classification import is_out_of_handles
 from hardy.faults.failures import ErrorKind, Failure
+from hardy.forks import delaying_forks
 from hardy.progress import Phase
 from hardy.reporting import console
 from hardy.retry import attempts
@@ -50,11 +51,13 @@ class PendingBatch:
 class _Worker:
     def __init__(self, context: Any, reader: Reader, number: int, count: int, task: Any, init: Any) -> None:
         self.waiting: deque[PendingBatch] = deque()
-        self.counters = context.RawArray("q", [STARTING, 0, 0])
+        is_forked = context.get_start_method() == "fork"
+        # A fork has nothing to import. If it is slow to start, it has inherited a lock that no thread will release.
+        self.counters = context.RawArray("q", [IDLE if is_forked else STARTING, 0, 0])
         self.sent = 0
         self.pipe, theirs = context.Pipe()
         self._stacks, their_stacks = context.Pipe(duplex=False)
-        config = WorkerConfig(reader, number, count, task, init, context.get_start_method() == "fork")
+        config = WorkerConfig(reader, number, count, task, init, is_forked)
         self.process = context.Process(
             target=serve, args=(config, theirs, their_stacks, self.counters), daemon=True
         )
@@ -289,4 +292,5 @@ class Workers:
 
     def _pinned(self, data: Any) -> Any:
         use_device(self._device)  # As the pool's initializer, a GPU's error would be lost.
-        return compat.pin_memory(data)
+        with delaying_forks():
+            return compat.pin_memory(data)

@@ -21,6 +21,7 @@ from hardy.checkpoint.writer import WriteRequest, assign_writers
 from hardy.cluster import node_name
 from hardy.distributed.context import RunContext
 from hardy.faults.failures import Failure
+from hardy.forks import delaying_forks
 from hardy.memory import free_memory
 from hardy.progress import Phase
 from hardy.rundir.events import notice
@@ -144,16 +145,14 @@ class PeriodicSnapshots:
                 context.recorder.flush()  # A resumed run does not redo these steps, so it would never log them.
                 flushed = time.monotonic()
                 buffer.complete()
-                checksums = {
-                    key: buffer.known_checksum(key) or checksum_of(buffer.fetch(key))
-                    for key in request.entries
-                }
+                checksums = {key: _checksum(buffer, key) for key in request.entries}
                 info = PartInfo(self._memory.run, request.name, self._peers.rank, self._peers.size)
                 slots[0].commit(describe_part(info, request, checksums))
             slots.reverse()
             share = _BACKGROUND_SHARE_ON_GPU if context.device.type == "cuda" else 1.0
             background = flushed - started + share * (time.monotonic() - flushed)
-            self._schedule.note(began, pause + buffer.later_wait + background, len(buffer.memory()))
+            size = sum(entry.nbytes for entry in request.entries.values())
+            self._schedule.note(began, pause + buffer.later_wait + background, size)
         except BaseException as error:
             self._problem = f"rank {self._peers.rank} raised {Failure.of(error).summary}"
 
@@ -171,3 +170,8 @@ class PeriodicSnapshots:
     def _join(self) -> None:
         if self._thread is not None:
             self._thread.join()
+
+
+def _checksum(buffer: StagingBuffer, key: str) -> str:
+    with delaying_forks():
+        return buffer.known_checksum(key) or checksum_of(buffer.fetch(key))
