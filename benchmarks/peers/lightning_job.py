@@ -1,4 +1,4 @@
-"""The workload in Lightning: frequent checkpoints, `ckpt_path="last"` and a stateful loader."""
+"""The workload in Lightning: frequent checkpoints, `ckpt_path="last"`, a stateful loader and a seed for each step."""
 
 # ruff: noqa: E402
 import os
@@ -8,6 +8,7 @@ from lean import hide_optional_libraries
 hide_optional_libraries()
 
 import lightning
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
@@ -29,6 +30,8 @@ def train(workload: Workload) -> None:
             return StatefulDataLoader(dataset, workload.batch_size, sampler=sampler)
 
         def training_step(self, batch):
+            # Lightning saves no random state, so dropout would differ after a resume.
+            torch.default_generator.manual_seed(self.global_step * self.trainer.world_size + self.global_rank)
             return workload.loss(self.model, batch)
 
         def on_train_batch_end(self, *_):

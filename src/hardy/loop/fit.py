@@ -1,10 +1,12 @@
 """`Trainer.fit`: take the run over, build and restore it, assemble the loop, and run that."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
+from hardy.allocator import keeping_freed_memory
 from hardy.callbacks import Hook
 from hardy.checkpoint.catalog import Catalog, locate
 from hardy.checkpoint.saver import Saver
@@ -170,7 +172,8 @@ def fit(make_spec: MakeSpec, start_up: StartUp, session: Session) -> Result:
             )
         )
         run.heartbeat.show_progress()
-        loop.run()
+        with keeping_freed_memory() if context.device.type == "cpu" else nullcontext():
+            loop.run()
         _say(context, f"Finished at step {progress.step}.{_describe_skips(progress, run.folder)}")
     best = progress.best_step, progress.best_value
     return Result(
