@@ -57,11 +57,19 @@ version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 """Grows with every change in place."""
 buffers_of: Callable[[nn.Module], dict[str, torch.Tensor | None]] = attrgetter("_buffers")
 """The module's own table, which includes the buffers that are None."""
+parameters_of: Callable[[nn.Module], dict[str, nn.Parameter | None]] = attrgetter("_parameters")
 non_persistent_buffers_of: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 
 
 def uncompiled(module: Any) -> Any:
     return getattr(module, "_orig_mod", module)
+
+
+def cast_leaf_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The leaf that needs a gradient, if this tensor is a cast of one, or a view of such a cast."""
+    node = (tensor if tensor._base is None else tensor._base).grad_fn
+    is_cast = node is not None and node.name() == "ToCopyBackward0"
+    return getattr(node.next_functions[0][0], "variable", None) if node and is_cast else None
 
 
 def uncoalesced_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -159,7 +167,11 @@ def broadcast_coalesced(group: dist.ProcessGroup, tensors: list[torch.Tensor], s
 def count_collectives(apart_from: dist.ProcessGroup) -> int:
     """A number that grows with every collective, send or receive on any other process group."""
     groups = (group for group in dist.distributed_c10d._world.pg_map if group is not apart_from)
-    backends: Any = (group._get_backend(device) for group in groups for device in group._device_types)
+    return sum(map(count_collectives_in, groups))
+
+
+def count_collectives_in(group: dist.ProcessGroup) -> int:
+    backends: Any = (group._get_backend(device) for device in group._device_types)
     return sum(backend._get_sequence_number_for_group() for backend in backends)
 
 

@@ -2,11 +2,13 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+
+from hardy.fsdp_compat import local_of
 
 _IMMUTABLE = (int, float, str, bool, bytes, type(None))
 
@@ -49,10 +51,17 @@ def is_equal(one: Any, other: Any) -> bool:
     if isinstance(one, list | tuple | deque):
         return len(one) == len(other) and all(map(is_equal, one, other))
     if isinstance(one, torch.Tensor):
+        one, other = local_of(one), local_of(other)
         return one.shape == other.shape and (one.is_sparse or bool(((one == other) | (one != one)).all()))
     if isinstance(one, np.ndarray | np.generic):
         return bool(one.tobytes() == other.tobytes())
     return bool(one == other or one != one) if isinstance(one, (*_IMMUTABLE, set)) else True
+
+
+def block_at(tensor: torch.Tensor, offset: Sequence[int], shape: Sequence[int]) -> torch.Tensor:
+    if list(shape) == list(tensor.shape):
+        return tensor
+    return tensor[tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))]
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
@@ -61,6 +70,8 @@ def dtype_name(tensor: torch.Tensor) -> str:
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
+    """Of a sharded tensor, only this rank's part."""
+    tensor = local_of(tensor)
     if tensor.layout is not torch.strided or not tensor.is_floating_point() or tensor.element_size() == 1:
         return True
     # A sum needs no temporary. Only when it overflows is the slow way needed.

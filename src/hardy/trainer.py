@@ -10,7 +10,7 @@ import torch
 from omegaconf import DictConfig
 from torch.optim import Optimizer
 
-from hardy import compat
+from hardy import compat, fsdp_compat
 from hardy.callbacks import TRAINER_HOOKS
 from hardy.cluster import current_job, use_granted_gpus
 from hardy.config.loading import Config, prepare
@@ -26,12 +26,14 @@ from hardy.loop.session import Session, run_in_session
 from hardy.loop.spec import MakeSpec, TrainerSpec
 from hardy.loop.start_up import METHODS, StartUp
 from hardy.loop.validate import validate
+from hardy.parallel.full_state import full_state_dict
 from hardy.parallel.strategy import Strategy
 from hardy.rundir.storage import open_folder
 from hardy.step.view import TrainerView
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
+    from torch.distributed.device_mesh import DeviceMesh
 
 T = TypeVar("T")
 Loader = Iterable[Any] | Callable[[], Any]
@@ -53,6 +55,8 @@ class Trainer:
         with exit_on_error():
             compat.require()
             config = prepare(cfg)
+            if config.settings.strategy == "fsdp":
+                compat.require(fsdp_compat.OLDEST, "trainer.strategy=fsdp", "trainer.strategy=ddp")
             if (job := current_job()) and job.array_task:
                 own = f"{config.settings.run_dir.rstrip('/')}/task-{job.array_task}"
                 config = replace(config, settings=replace(config.settings, run_dir=own))
@@ -64,6 +68,7 @@ class Trainer:
                 config.settings.accelerator, self.__place, torch.cuda.device_count()
             )
         self.__view, self.__has_model, self.__is_running = TrainerView(), False, False
+        self.__strategy = Strategy()
         self.cfg: DictConfig = config.tree
         self.state: dict[str, Any] = {}
         """Plain values and tensors to checkpoint. The same on all ranks."""
@@ -75,6 +80,12 @@ class Trainer:
     def configure_model(self) -> Any:
         """Return the module, or a dict of modules."""
         raise self.__missing("configure_model")
+
+    def shard_model(self, mesh: "DeviceMesh") -> None:
+        """Optionally call `fully_shard(module, mesh=mesh)`, under `trainer.strategy=fsdp`.
+
+        hardy then shards the repeated blocks of each module that this has not touched, and every root.
+        """
 
     def configure_optimizers(self) -> Any:
         """Return an optimizer, or any of Lightning's forms. A scheduler must state its interval."""
@@ -147,6 +158,10 @@ class Trainer:
     def log(self, name: str, value: float | torch.Tensor) -> None:
         """Record a number, without waiting for the device. In a step it is averaged like a returned value."""
         self.__view.log.add(name, value)
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """A copy of the model's `state_dict` on rank 0's host, with whole tensors. The other ranks get {}."""
+        return full_state_dict(self.model, self.__strategy, is_wanted=self.rank == 0)
 
     # The run's progress and place
 
@@ -237,6 +252,7 @@ class Trainer:
     def _hardy_spec(
         self, context: RunContext, strategy: Strategy, saved_layout: Layout | None
     ) -> TrainerSpec:
+        self.__strategy = strategy
         return TrainerSpec(
             trainer_class=type(self),
             namespace=vars(self),
@@ -251,6 +267,7 @@ class Trainer:
             classify_error=self.classify_error,
             hooks={hook: getattr(self, hook.value) for hook in TRAINER_HOOKS if self.__overrides(hook.value)},
             fabric=lambda: self.fabric,
+            shard_model=lambda mesh: self.shard_model(mesh),
         )
 
     def _hardy_view(self) -> TrainerView:

@@ -159,8 +159,8 @@ def test_a_tensor_larger_than_its_file_is_never_allocated(folder):
 
 def test_a_newer_format_stops_the_run_and_is_not_taken_for_damage(job):
     job.run(1, trainer__max_epochs=1)
-    edit(job.checkpoints[-1], lambda fields: fields.update(version=2, files="laid out anew"))
+    edit(job.checkpoints[-1], lambda fields: fields.update(version=3, files="laid out anew"))
     outcome = job.run(1)
     assert outcome.code == 1
-    assert "format version 2, and this hardy reads up to 1. Upgrade hardy." in outcome.log
+    assert "format version 3, and this hardy reads up to 2. Upgrade hardy." in outcome.log
     assert not job.events("checkpoint_damaged")

@@ -80,6 +80,7 @@ class Forgetful(hardy.Trainer):
 def main():
     start = os.environ["HARDY_LAUNCH_STARTED"] if FLAW == "timestamp" else ""
     settings = {"run_dir": f"run{start}", "max_epochs": 1000, "accelerator": "cpu"}
+    settings["strategy"] = "fsdp" if FLAW == "sharded" else "ddp"
     trainer = Forgetful({"trainer": settings | {"max_steps": 3 if FLAW == "short" else None}})
     # Neither the end of a drill's run, nor a preemption or an error in it, may lead past fit().
     with suppress(BaseException):

@@ -57,10 +57,9 @@ def drill(desk, job):
     return run
 
 
-def test_a_sound_script_is_identical_on_three_ranks_under_hardy_run(desk):
-    log = desk.hardy(
-        "drill", "--nproc-per-node=3", "--scratch=scratch", "forgetful.py", "nothing", expect=0
-    ).log
+@pytest.mark.parametrize("flaw", ["nothing", "sharded"])
+def test_a_sound_script_is_identical_on_three_ranks_under_hardy_run(desk, flaw):
+    log = desk.hardy("drill", "--nproc-per-node=3", "--scratch=scratch", "forgetful.py", flaw, expect=0).log
     assert re.search(r"IDENTICAL: .* up to step 12", log)
     assert "WARNING" not in log
     assert "not tested" not in log

@@ -25,8 +25,9 @@ def at_fault(outcome):
         (2, ["loader=stream", "workers=2"], 5),
         (2, ["loader=sharded"], 7),
         (1, ["critic=true"], 8),
+        (3, ["trainer.strategy=fsdp"], 3),
     ],
-    ids=["accumulation", "batch sampler", "stream", "uneven shards", "two updates"],
+    ids=["accumulation", "batch sampler", "stream", "uneven shards", "two updates", "fsdp"],
 )
 def test_the_step_sees_the_same_samples_seeds_and_weights(desk, ranks, args, step):
     trained = desk.train(*args, *EVERY_CHECKPOINT, "trainer.max_epochs=2", ranks=ranks)

@@ -48,7 +48,13 @@ RULES = [
 ]
 
 
-class Combination(make_dataclass("Rows", ["seed", *DIMENSIONS, "features"], frozen=True)):
+FIRST_SHARDED_SEED = 1000
+SHARDINGS = {"3 shards": (3, 3), "4 shards": (4, 4), "2 replicas of 2 shards": (4, 2)}
+"""The ranks and the shard size."""
+NOT_SHARDABLE = {("optimizer", "ZeroRedundancyOptimizer"), ("features", "sparse embedding")}
+
+
+class Combination(make_dataclass("Rows", ["seed", *DIMENSIONS, "features", "shard_size"], frozen=True)):
     @property
     def global_batch(self):
         settings = optimization.ACCUMULATION[self.accumulation]
@@ -86,13 +92,17 @@ ALL_ROWS = {
 
 def generate(seed):
     """Each choice has a generator of its own, so that a new dimension leaves the others as they were."""
-    chosen = {}
+    chosen, refused = {}, NOT_SHARDABLE if seed >= FIRST_SHARDED_SEED else ()
     for name, table in DIMENSIONS.items():
         limits = [allowed for first, rows, then, allowed in RULES if then == name and chosen[first] in rows]
         candidates = [row for row in table if all(row in allowed for allowed in limits)]
+        candidates = [row for row in candidates if (name, row) not in refused]
         chosen[name] = random.Random(f"{seed} {name}").choice(candidates)
     features = [name for name in model.FEATURES if random.Random(f"{seed} {name}").random() < 0.3]
-    combination = Combination(seed, **chosen, features=features)
+    features, shard_size = [name for name in features if ("features", name) not in refused], None
+    if refused:
+        chosen["ranks"], shard_size = random.Random(f"{seed} sharding").choice(list(SHARDINGS.values()))
+    combination = Combination(seed, **chosen, features=features, shard_size=shard_size)
     if "BatchNorm without a length" in features and not _suits_flat_batch_norm(combination):
         features.remove("BatchNorm without a length")
     return combination

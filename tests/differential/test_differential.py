@@ -4,6 +4,7 @@
     HARDY_DIFFERENTIAL=0:500 pytest -n 2 tests/differential   # Seeds 0 to 499.
     HARDY_DIFFERENTIAL=17,23 pytest tests/differential        # These seeds.
 
+Seeds from 1000 on run under `trainer.strategy=fsdp`.
 To cover something new, add a row to a table in data.py, model.py or optimization.py.
 """
 
@@ -21,6 +22,7 @@ from differential.model import PRECISIONS
 from differential.plain import PlainLoop, grouped
 from differential.trainer import fit_and_report, make_trainer, settings
 from harness import Fault, send
+from sharded.tools import IMPORTS
 
 QUICK_SEEDS = [1, 4, 6, 7, 14, 16, 21, 23, 34, 48, 98, 238, 259, 294, 313]
 METRICS = ["train/loss", "lr", "train/metric", "val/loss", "val/errors", "val/metric"]
@@ -51,7 +53,7 @@ def test_the_quick_seeds_cover_every_row():
 def test_hardy_agrees_with_pytorch_and_a_kill_changes_nothing(seed, jobs, preload, one_thread):
     combination = generate(seed)
     print(f"{combination}\nRun it again with: HARDY_DIFFERENTIAL={seed} pytest tests/differential")
-    preload("lightning.fabric", "torchmetrics", "torch.distributed.optim", "differential.trainer")
+    preload("lightning.fabric", "torchmetrics", "torch.distributed.optim", "differential.trainer", *IMPORTS)
     undisturbed, killed = (
         jobs(partial(make_trainer, combination), {"trainer": settings(combination)}) for _ in range(2)
     )

@@ -6,7 +6,7 @@ import torch
 from differential import data, model, optimization
 from differential.plain import MicroBatch, final_state
 from harness import at
-from harness.rank import fit
+from harness.rank import fit, whole
 from torchmetrics import MeanMetric
 
 import hardy
@@ -15,6 +15,8 @@ import hardy
 def settings(combination):
     return optimization.ACCUMULATION[combination.accumulation] | {
         "accelerator": "cpu",
+        "strategy": "fsdp" if combination.shard_size else "ddp",
+        "shard_size": combination.shard_size,
         "seed": combination.seed,
         "max_epochs": combination.epochs,
         "precision": model.PRECISIONS[combination.precision].setting,
@@ -32,6 +34,7 @@ micro_batches, gradients = [], {}
 def fit_and_report(trainer):
     returned = fit(trainer)
     final = final_state(trainer.model, trainer.ema, trainer.optimizers)
+    final |= {name: {key: whole(tensor) for key, tensor in final[name].items()} for name in ("model", "ema")}
     # Not the parameter groups: inside ZeRO they are a copy, which is out of date between steps.
     state = returned["state"]
     state |= {"optimizers": [optimizer["state"] for optimizer in state["optimizers"]], "lr": final["lr"]}
@@ -56,6 +59,21 @@ class Generated(hardy.Trainer):
         net[0].register_forward_hook(mark_backward)
         return net
 
+    def shard_model(self, mesh):
+        """The model has no repeated blocks. These include one that only some micro-batches run."""
+        from torch.distributed.fsdp import fully_shard
+
+        heads = (
+            part for layer in self.model if isinstance(layer, model.UnusedHeads) for part in layer.children()
+        )
+        checkpointed = (layer.block for layer in self.model if isinstance(layer, model.Checkpointed))
+        for block in (
+            *heads,
+            *checkpointed,
+            *(layer for layer in self.model if isinstance(layer, model.Residual)),
+        ):
+            fully_shard(block, mesh=mesh)
+
     def train_dataloader(self):
         source = data.Source(self.combination.size, self.rank, self.world_size, at)
         return data.train_loader(self.combination, source)
@@ -75,7 +93,7 @@ class Generated(hardy.Trainer):
 
     def record_gradients(self, *_):
         named = self.model.named_parameters()
-        gradients[self.step] = {name: p.grad.clone() for name, p in named if p.grad is not None}
+        gradients[self.step] = {name: whole(p.grad).clone() for name, p in named if p.grad is not None}
 
     def training_step(self, batch):
         seen = copy.deepcopy(data.unpack(batch))

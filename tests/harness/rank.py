@@ -18,10 +18,15 @@ from harness import faults
 gc.freeze()
 
 
+def whole(tensor):
+    """On the CPU. For a sharded one, all ranks must call this."""
+    return (tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()).cpu()
+
+
 def plain(value):
     """State in a form that `==` compares bit for bit."""
     if isinstance(value, torch.Tensor):
-        tensor = value.detach().cpu().to_dense().contiguous()
+        tensor = whole(value).to_dense().contiguous()
         return str(tensor.dtype), tuple(tensor.shape), tensor.reshape(-1).view(torch.uint8).numpy().tobytes()
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
@@ -41,7 +46,7 @@ def fit(trainer):
     state |= {"result": vars(result) | {"run_dir": None}}
     return {
         "state": plain(state),
-        "tensors": {k: v.detach().cpu().clone() for k, v in trainer.model.state_dict().items()},
+        "tensors": {k: whole(v).clone() for k, v in trainer.model.state_dict().items()},
     }
 
 

@@ -10,11 +10,11 @@ from statistics import median
 
 import pytest
 import torch
+from harness import at, kill
 from torch import nn
 from torch.utils.data import DataLoader
 
 import hardy
-from harness import at, kill
 
 LAYERS, WIDTH = 32, 1024  # glibc leaves up to 64 MiB untrimmed.
 GRADIENT_PAGES = LAYERS * WIDTH * WIDTH * 4 // resource.getpagesize()

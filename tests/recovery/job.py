@@ -190,7 +190,8 @@ if __name__ == "__main__":
         {"trainer": settings | OPTIONS.get("trainer", {})}
     )
     job.fit()
-    weights = nn.utils.parameters_to_vector(job.model.parameters()).detach().cpu().numpy()
+    weights = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in job.model.parameters()]
+    weights = nn.utils.parameters_to_vector(weights).detach().cpu().numpy()
     note("end", weights=hashlib.sha256(weights.tobytes()).hexdigest())
     if OPTIONS.get("ends_group"):
         dist.destroy_process_group()

@@ -14,10 +14,13 @@ from hardy.snapshot.schedule import MOST_SHARE, SnapshotSchedule
 from hardy.snapshot.slot import Slot
 
 TWO = "--nproc-per-node=2"
+FSDP = {"trainer": {"strategy": "fsdp"}}
 NODES = "--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=node1:29400"
 
 
-@pytest.mark.parametrize(("ranks", "kind"), [(2, {"zero": True}), (2, {"stream": True}), (1, {})], ids=str)
+@pytest.mark.parametrize(
+    ("ranks", "kind"), [(2, {"zero": True}), (2, {"stream": True}), (1, {}), (3, FSDP)], ids=str
+)
 def test_a_kill_redoes_only_the_steps_since_the_last_snapshot(run, calm, ranks, kind):
     job = run(f"--nproc-per-node={ranks}", holds=[5, 8, 13], **kind)
     for step, rank in ((5, ranks - 1), (8, 0), (13, 0)):

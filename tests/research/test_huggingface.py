@@ -6,9 +6,11 @@ import pytest
 import torch
 from harness import Samples, Toy, at, kill, rank
 from safetensors.torch import load_file
+from sharded.tools import IMPORTS
 from torch.utils.data import DataLoader
 
 import hardy
+from hardy.cli import main
 from hardy.data.stream_reader import StreamReader, StreamTask, keeps_own_state
 from hardy.distributed.placement import DataRank
 
@@ -20,17 +22,17 @@ def libraries(preload):
     parts = ("auto.modeling_auto", "auto.tokenization_auto", "gpt2.modeling_gpt2", "gpt2.tokenization_gpt2")
     models = [f"transformers.models.{part}" for part in parts]
     compiler = ["torch._inductor.compile_fx", "torch._dynamo.repro.after_dynamo"]
-    preload("datasets", "peft", "transformers.optimization", *models, *compiler)
+    preload("datasets", "peft", "transformers.optimization", *models, *compiler, *IMPORTS)
 
 
-def save_tiny_gpt2(folder):
+def save_tiny_gpt2(folder, layers=1, **options):
     from tokenizers.pre_tokenizers import ByteLevel
     from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
 
     vocabulary = {token: n for n, token in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
     GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
-    sizes = {"vocab_size": len(vocabulary), "n_positions": 16, "n_embd": 16, "n_layer": 1, "n_head": 2}
-    GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(folder)
+    sizes = {"vocab_size": len(vocabulary), "n_positions": 16, "n_embd": 16, "n_layer": layers, "n_head": 2}
+    GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(folder, **options)
 
 
 def layer_calls(trainer):
@@ -108,6 +110,47 @@ def test_a_compiled_model_with_tied_weights_learns_and_a_kill_changes_nothing(ex
     changes |= {"lr": 0.0, "trainer.max_steps": 1, "trainer.compile": False}
     heir = example(fine_tuning, "fine_tune", trainer__init_from=killed.run_dir, **changes)
     torch.testing.assert_close(heir.run(1).tensors, expected.tensors, rtol=0, atol=0)
+
+
+def sharded_fine_tuning(cfg):
+    import sharded_fine_tune
+
+    class Watched(sharded_fine_tune.ShardedFineTune):
+        def on_before_update(self):
+            at("forward", step=self.step)
+
+    return Watched(cfg)
+
+
+def weights_in(folder):
+    from transformers import AutoModelForCausalLM
+
+    model, loading = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(loading.values()), loading
+    return model.state_dict()
+
+
+def test_the_sharded_example_survives_a_kill_and_a_lost_rank_and_its_export_loads(example, job, tmp_path):
+    tiny = str(tmp_path / "tiny")
+    assert job.attempt(action=lambda _: save_tiny_gpt2(tiny, layers=2, max_shard_size="20kB")).code == 0, (
+        job.log
+    )
+    assert len(list((tmp_path / "tiny").glob("*.safetensors"))) > 1
+    changes = {"model": tiny, "context": 16, "lr": 0.03, "warm_up": 2, "trainer.max_steps": 20}
+    changes |= {"trainer.checkpoint.every_steps": 8}
+    calm, killed = (example(sharded_fine_tuning, "sharded_fine_tune", **changes) for _ in range(2))
+    expected = calm.run(3)
+    assert killed.run(3, [kill(1, step=11)]).state == expected.state
+    assert [start["step"] for start in killed.events("start")] == [0, 8]
+    # transformers' own loading, under DDP.
+    whole = example(fine_tuning, "sharded_fine_tune", trainer__strategy="ddp", **changes)
+    assert whole.run(3).result["metrics"] == pytest.approx(expected.result["metrics"], rel=1e-3)
+
+    longer = killed.run(2, trainer__max_steps=30)
+    assert longer.result["metrics"]["val/loss"] < 4  # Guessing scores 5.55.
+    assert main(["export", killed.run_dir, "-o", f"{killed.run_dir}/model/model.safetensors"]) == 0
+    [loaded] = job.attempt(action=lambda _: weights_in(f"{killed.run_dir}/model")).returned
+    torch.testing.assert_close(dict(loaded), longer.tensors, rtol=0, atol=0)
 
 
 def numbers(start=0, end=48, shards=4):

@@ -20,7 +20,7 @@ from hardy.errors import UsageError
 
 
 def load(model, path):
-    return load_matching(model, read_weights(str(path)), str(path))
+    return load_matching(model, read_weights(str(path)), str(path)).account
 
 
 def prefixed(prefix, weights):

@@ -63,10 +63,9 @@ def _write_safetensors(checkpoint: Checkpoint, tree: dict[str, Any], target: Fol
     entries = {name: checkpoint.manifest.tensors[key] for name, key in keys.items()}
     entries = dict(sorted(entries.items(), key=lambda item: -ITEM_BYTES[item[1].dtype]))
     checkpoint.check_files()
-    with checkpoint.reading() as read:
-        write_file(
-            target.parent,
-            target.name,
-            entries,
-            lambda name: checkpoint.read_tensor(keys[name], read).contiguous(),
-        )
+
+    def fetch(name: str) -> torch.Tensor:
+        shape = entries[name].shape
+        return checkpoint.read_block(keys[name], [0] * len(shape), shape)
+
+    write_file(target.parent, target.name, entries, fetch)

@@ -4,11 +4,13 @@ import io
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from xxhash import xxh3_128
 
 from hardy.checkpoint import manifest
 from hardy.checkpoint.manifest import Manifest, Slice
+from hardy.checkpoint.shard_index import ShardIndex, shards_between
 from hardy.errors import DamagedCheckpoint
 from hardy.rundir.storage import Folder
 
@@ -17,8 +19,12 @@ CHUNK = 1 << 20
 _BYTES_PER_THREAD = 32 << 20
 _MOST_THREADS = 4
 
-SliceReader = Callable[[str, Slice, memoryview | None], None]
-"""Reads a slice of the named tensor into the given memory, or only checks it."""
+SliceReader = Callable[[str, Slice, memoryview, int], None]
+"""Checks a slice of the named tensor. Its bytes from the given one on go into the memory, as many as fit."""
+_NOWHERE = memoryview(bytearray())
+
+Job = TypeVar("Job", bound=tuple[str, Slice] | tuple[str, Slice, Any, Any])
+"""It begins with a tensor's key and one of its slices."""
 
 
 class Contents:
@@ -27,14 +33,18 @@ class Contents:
     def __init__(self, folder: Folder, known: Manifest | None = None) -> None:
         self.folder = folder
         self.manifest = known or manifest.read(folder)
+        self._places = {key: place for place, key in enumerate(sorted(self.manifest.sharded))}
+        self._indices: dict[int, ShardIndex] = {}
+        self._checked: set[str] = set()
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.manifest.files.values())
 
-    def check_files(self) -> None:
-        """Sizes and headers: all but the tensors' own bytes."""
-        for name, file in self.manifest.files.items():
+    def check_files(self, names: Iterable[str] | None = None) -> None:
+        """Sizes and headers: all but the tensors' own bytes. By default, of every file."""
+        for name in sorted(set(self.manifest.files if names is None else names) - self._checked):
+            file = self.manifest.files[name]
             if self.folder.is_link(name):
                 raise DamagedCheckpoint(f"{name} is a link, which could lead out of the folder")
             if (size := self.folder.size(name)) is None:
@@ -42,46 +52,63 @@ class Contents:
             if size != file.size:
                 raise DamagedCheckpoint(f"{name} has {size} bytes, not {file.size}")
             with self._open(name, read_ahead=False) as stream:
-                if _checksum(stream, 0, file.header_size, None) != file.header_checksum:
+                if _checksum(stream, 0, file.header_size, _NOWHERE, 0) != file.header_checksum:
                     raise DamagedCheckpoint(f"the header of {name} does not match its checksum")
+            self._checked.add(name)
+
+    def slices(self, key: str, offset: list[int], shape: list[int]) -> list[Slice]:
+        """At least those that overlap this block of the tensor. No other shard's index is read."""
+        entry, dim = self.manifest.tensors[key], self.manifest.sharded.get(key)
+        if dim is None:
+            return entry.slices
+        numbers = shards_between(
+            entry.shape[dim], offset[dim], offset[dim] + shape[dim], len(self.manifest.shards)
+        )
+        for number in numbers:
+            if number not in self._indices:
+                self._indices[number] = ShardIndex(self.folder, self.manifest, number, self._places)
+        return [self._indices[number].block(key) for number in numbers]
 
     def verify(self) -> None:
         """Read everything, and keep nothing."""
 
-        def check(key: str, read: SliceReader) -> None:
-            for part in self.manifest.tensors[key].slices:
-                read(key, part, None)
+        def check(job: tuple[str, Slice], read: SliceReader) -> None:
+            read(*job, _NOWHERE, 0)
 
         self.check_files()
-        self.for_each(self.manifest.tensors, check)
+        self.for_each(
+            [(key, part) for key, entry in self.manifest.tensors.items() for part in entry.slices], check
+        )
+        for number in range(len(self.manifest.shards)):
+            index = ShardIndex(self.folder, self.manifest, number, self._places)
+            self.for_each([(key, index.block(key)) for key in self._places], check)
 
-    def for_each(self, keys: Iterable[str], action: Callable[[str, SliceReader], object]) -> None:
-        """Call `action` for each tensor, in several threads.
+    def for_each(self, jobs: Iterable[Job], action: Callable[[Job, SliceReader], object]) -> None:
+        """Call `action` for each job, in several threads.
 
         Each thread takes one stretch of the files, and reads it in order.
         """
 
-        def work_through(stretch: list[str]) -> None:
+        def work_through(stretch: list[Job]) -> None:
             with self.reading() as read:
-                for key in stretch:
-                    action(key, read)
+                for job in stretch:
+                    action(job, read)
 
-        tensors = self.manifest.tensors
-        ordered = sorted(keys, key=lambda key: [(part.file, part.start) for part in tensors[key].slices])
-        sizes = [sum(map(tensors[key].bytes_of, tensors[key].slices)) for key in ordered]
+        ordered = sorted(jobs, key=lambda job: (job[1].file, job[1].start))
+        sizes = [self.manifest.tensors[job[0]].bytes_of(job[1]) for job in ordered]
         total, done = sum(sizes), 0
         if (threads := min(_MOST_THREADS, total // _BYTES_PER_THREAD)) < 2:
             work_through(ordered)
             return
-        stretches: list[list[str]] = [[] for _ in range(threads)]
-        for key, size in zip(ordered, sizes, strict=True):
-            stretches[done * threads // (total + 1)].append(key)
+        stretches: list[list[Job]] = [[] for _ in range(threads)]
+        for job, size in zip(ordered, sizes, strict=True):
+            stretches[done * threads // (total + 1)].append(job)
             done += size
         with ThreadPoolExecutor(threads, "hardy-load") as pool:
             list(pool.map(work_through, stretches))
 
     @contextmanager
-    def reading(self) -> Iterator[SliceReader]:
+    def reading(self, *, read_ahead: bool = True) -> Iterator[SliceReader]:
         """A function that reads slices, for one thread. It holds one file open at a time."""
         streams: dict[str, io.RawIOBase] = {}
 
@@ -89,12 +116,12 @@ class Contents:
             while streams:
                 streams.popitem()[1].close()
 
-        def read(key: str, part: Slice, into: memoryview | None) -> None:
+        def read(key: str, part: Slice, into: memoryview, skip: int) -> None:
             if part.file not in streams:
                 close()
-                streams[part.file] = self._open(part.file)
+                streams[part.file] = self._open(part.file, read_ahead=read_ahead)
             size = self.manifest.tensors[key].bytes_of(part)
-            if _checksum(streams[part.file], part.start, size, into) != part.checksum:
+            if _checksum(streams[part.file], part.start, size, into, skip) != part.checksum:
                 raise DamagedCheckpoint(f"'{key[:200]}' in {part.file} does not match its checksum")
 
         try:
@@ -109,12 +136,13 @@ class Contents:
             raise DamagedCheckpoint(f"{name} is missing") from None
 
 
-def _checksum(stream: io.RawIOBase, start: int, size: int, into: memoryview | None) -> str:
+def _checksum(stream: io.RawIOBase, start: int, size: int, into: memoryview, skip: int) -> str:
     checksum, done = xxh3_128(), 0
-    scratch = memoryview(bytearray(min(size, CHUNK) if into is None else 0))
+    scratch = memoryview(bytearray(min(size - len(into), CHUNK)))
     stream.seek(start)
     while done < size:
-        chunk = scratch[: size - done] if into is None else into[done : done + CHUNK]
+        is_kept = skip <= done < skip + len(into)
+        chunk = into[done - skip :][:CHUNK] if is_kept else scratch[: (skip if done < skip else size) - done]
         if not (count := stream.readinto(chunk)):
             break
         checksum.update(chunk[:count])

@@ -5,7 +5,7 @@ import math
 import re
 import secrets
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from xxhash import xxh3_128_hexdigest
@@ -15,7 +15,8 @@ from hardy.rundir.storage import Folder
 from hardy.state.source import tensor_keys
 
 NAME = "manifest.json"
-VERSION = 1
+VERSION = 2
+"""The newest that is read. Only a checkpoint with sharded tensors needs it; the others are written as version 1."""
 MOST_BYTES = 64 << 20
 ITEM_BYTES = (
     dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2"), 1)
@@ -69,6 +70,14 @@ class TensorInfo:
 
 
 @dataclass(frozen=True)
+class Shard:
+    """The file that holds one block of each sharded tensor. An index beside it says where."""
+
+    file: str
+    index_checksum: str
+
+
+@dataclass(frozen=True)
 class Manifest:
     step: int
     about: dict[str, Any]
@@ -78,10 +87,16 @@ class Manifest:
     state: dict[str, Any]
     ranks: list[Any]
     """Each rank's own state."""
+    sharded: dict[str, int] = field(default_factory=dict)
+    """The tensors that have a block in each shard instead of slices, and the dimension on which they are cut."""
+    shards: list[Shard] = field(default_factory=list)
 
 
 def dump(manifest: Manifest) -> bytes:
-    rest = json.dumps({"format": "hardy", "version": VERSION, **vars(manifest)}, default=vars).encode()[1:]
+    fields = {"format": "hardy", "version": 2 if manifest.sharded else 1, **vars(manifest)}
+    if not manifest.sharded:
+        del fields["sharded"], fields["shards"]
+    rest = json.dumps(fields, default=vars).encode()[1:]
     data = b'{"checksum": "%s",\n%s' % (xxh3_128_hexdigest(rest).encode(), rest)
     if len(data) > MOST_BYTES:
         raise Failed(f"The state has {len(data) >> 20} MiB of plain values. Keep large ones in tensors.")
@@ -121,6 +136,8 @@ def parse(data: bytes, where: str) -> Manifest:
             tensors={key: _entry(**entry) for key, entry in fields["tensors"].items()},
             state=fields["state"],
             ranks=fields["ranks"],
+            sharded=fields.get("sharded", {}),
+            shards=[Shard(**shard) for shard in fields.get("shards", ())],
         )
         _check(manifest)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -185,11 +202,27 @@ def _check(manifest: Manifest) -> None:
                 key,
             )
             spans[part.file].append((part.start, entry.bytes_of(part)))
-        _expect(_is_tiled(entry), key)
+        _expect(not entry.slices if key in manifest.sharded else _is_tiled(entry), key)
+    shard_files = {shard.file for shard in manifest.shards}
     for name, file in manifest.files.items():
         _expect(_FILE_NAME.fullmatch(name) and _is_count(file.size), f"the file {name!r}")
-        _expect(_is_count(end := file.header_size) and end <= MOST_BYTES, name)
-        for start, size in sorted(spans[name]):
-            _expect(start == end, name)
-            end += size
-        _expect(end == file.size, name)
+        _expect(_is_count(file.header_size) and file.header_size <= MOST_BYTES, name)
+        _expect(name in shard_files or fills_file(file, spans[name]), name)  # Its index tells the rest.
+    _expect(
+        len(shard_files) == len(manifest.shards) and shard_files <= manifest.files.keys(),
+        "the list of shards",
+    )
+    for key, dim in manifest.sharded.items():
+        _expect(shard_files and _is_count(dim) and dim < len(manifest.tensors[key].shape), key)
+    stored = sum(file.size - file.header_size for file in manifest.files.values())
+    _expect(stored == sum(entry.nbytes for entry in manifest.tensors.values()), "the size of the tensors")
+
+
+def fills_file(file: File, spans: list[tuple[int, int]]) -> bool:
+    """Whether these starts and sizes lie end to end, from the header to the end of the file."""
+    end = file.header_size
+    for start, size in sorted(spans):
+        if start != end:
+            return False
+        end += size
+    return end == file.size

@@ -1,18 +1,30 @@
 """Loading a checkpoint's tensors and state. Every byte is checked as it is read."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from hardy.checkpoint.integrity import Contents, SliceReader
 from hardy.checkpoint.manifest import Slice
 from hardy.checkpoint.tensor_files import raw_bytes
+from hardy.errors import DamagedCheckpoint
+from hardy.fsdp_compat import is_dtensor, local_of, own_block
 from hardy.state import codec
 from hardy.state.source import tensor_keys
+from hardy.tensors import block_at
 from hardy.transfers import use_device
 
 _CPU = torch.device("cpu")
+
+
+class _Read(NamedTuple):
+    """A slice, or the block of it that begins at `offset`, and where that goes."""
+
+    key: str
+    part: Slice
+    offset: Sequence[int]
+    into: torch.Tensor
 
 
 class Checkpoint(Contents):
@@ -32,42 +44,96 @@ class Checkpoint(Contents):
     def shape_of(self, key: str) -> list[int]:
         return self.manifest.tensors[key].shape
 
+    def dtype_of(self, key: str) -> torch.dtype:
+        return codec.DTYPES[self.manifest.tensors[key].dtype]
+
     def load(
         self, tree: Any, into: Mapping[str, torch.Tensor] | None = None, device: torch.device = _CPU
     ) -> Any:
-        self.check_files()
-        found, targets = {}, into or {}
+        targets = into or {}
+        # The ranks of a sharded model check the files between them.
+        if not any(map(is_dtensor, targets.values())):
+            self.check_files()
+        found = {key: self._target(key, targets.get(key), device) for key in sorted(set(tensor_keys(tree)))}
+        reads = [
+            read
+            for key, tensor in found.items()
+            for read in self._plan(key, local_of(tensor), own_block(tensor)[0])
+        ]
+        self.check_files({read.part.file for read in reads})
 
-        def fill(key: str, read: SliceReader) -> None:
+        def fill(read: _Read, read_slice: SliceReader) -> None:
             use_device(device)
-            found[key] = self.read_tensor(key, read, targets.get(key), device)
+            _fill(read, read_slice)
 
         if device.type == "cuda":  # The threads copy on the default stream, which may not be the caller's.
             torch.cuda.synchronize(device)
-        self.for_each(set(tensor_keys(tree)), fill)
+        self.for_each(reads, fill)
         return codec.decode(tree, found.__getitem__)
 
-    def read_tensor(
-        self, key: str, read: SliceReader, target: torch.Tensor | None = None, device: torch.device = _CPU
-    ) -> torch.Tensor:
-        entry = self.manifest.tensors[key]
-        dtype = codec.DTYPES[entry.dtype]
-        if target is None or target.dtype != dtype or list(target.shape) != entry.shape:
-            place = _CPU if entry.device == "cpu" else device
-            target = torch.empty_permuted(entry.shape, entry.order, dtype=dtype, device=place)
-        for part in entry.slices:
-            block = _block(target.detach(), part)
-            is_direct = block.is_cpu and block.is_contiguous() and not block.is_neg()
-            buffer = block if is_direct else torch.empty(part.shape, dtype=dtype, device=_CPU)
-            read(key, part, raw_bytes(buffer))
-            if not is_direct:
-                block.copy_(buffer)
-        return target
+    def read_block(self, key: str, offset: list[int], shape: list[int]) -> torch.Tensor:
+        """A part of a tensor, or all of it, as a contiguous one on the CPU."""
+        block = torch.empty(shape, dtype=self.dtype_of(key), device=_CPU)
+        reads = list(self._plan(key, block, offset))
+        self.check_files({read.part.file for read in reads})
+        with self.reading(read_ahead=False) as read_slice:
+            for read in reads:
+                _fill(read, read_slice)
+        return block
+
+    def _target(self, key: str, given: torch.Tensor | None, device: torch.device) -> torch.Tensor:
+        entry, dtype = self.manifest.tensors[key], self.dtype_of(key)
+        if given is not None and list(given.shape) == entry.shape:
+            if given.dtype == dtype:
+                return given
+            if is_dtensor(given):
+                return torch.empty_like(given, dtype=dtype)
+        place = _CPU if entry.device == "cpu" else device
+        return torch.empty_permuted(entry.shape, entry.order, dtype=dtype, device=place)
+
+    def _plan(self, key: str, block: torch.Tensor, offset: list[int]) -> Iterator[_Read]:
+        """The reads that fill the block of a tensor which begins at `offset`."""
+        block, shape, whole = block.detach(), list(block.shape), self.shape_of(key)
+        parts = self.slices(key, offset, shape)
+        if shape == whole:
+            reads = [
+                _Read(key, part, [0] * len(shape), block_at(block, part.offset, part.shape)) for part in parts
+            ]
+        else:
+            reads = list(_overlaps(key, parts, whole, block, offset))
+        if sum(read.into.numel() for read in reads) != block.numel():
+            raise DamagedCheckpoint(f"it lacks a part of '{key}'")
+        yield from reads
 
 
-def _block(tensor: torch.Tensor, part: Slice) -> torch.Tensor:
-    if part.shape == list(tensor.shape):
-        return tensor
-    return tensor[
-        tuple(slice(start, start + size) for start, size in zip(part.offset, part.shape, strict=True))
-    ]
+def _overlaps(
+    key: str, parts: list[Slice], whole: list[int], block: torch.Tensor, offset: list[int]
+) -> Iterator[_Read]:
+    from torch.distributed.checkpoint.metadata import (
+        ChunkStorageMetadata,
+        TensorProperties,
+        TensorStorageMetadata,
+    )
+    from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+    chunks = [ChunkStorageMetadata(torch.Size(part.offset), torch.Size(part.shape)) for part in parts]
+    stored = TensorStorageMetadata(TensorProperties(block.dtype), torch.Size(whole), chunks)
+    for item in create_read_items_for_chunk_list(
+        key, stored, [ChunkStorageMetadata(torch.Size(offset), block.shape)]
+    ):
+        if (into := block_at(block, item.dest_offsets, item.lengths)).numel():
+            yield _Read(key, parts[item.storage_index.index or 0], item.storage_offsets, into)
+
+
+def _fill(read: _Read, read_slice: SliceReader) -> None:
+    key, part, offset, into = read
+    if list(into.shape[1:]) != part.shape[1:]:  # It is not one stretch of the slice's bytes.
+        whole = torch.empty(part.shape, dtype=into.dtype, device=_CPU)
+        read_slice(key, part, raw_bytes(whole), 0)
+        into.copy_(block_at(whole, offset, into.shape))
+        return
+    is_direct = into.is_cpu and into.is_contiguous() and not into.is_neg()
+    buffer = into if is_direct else torch.empty(into.shape, dtype=into.dtype, device=_CPU)
+    read_slice(key, part, raw_bytes(buffer), offset[0] * into[0].nbytes if any(offset) else 0)
+    if not is_direct:
+        into.copy_(buffer)

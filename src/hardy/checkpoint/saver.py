@@ -16,6 +16,7 @@ from hardy.checkpoint.store import CheckpointStore, Save, SaveInFlight
 from hardy.checkpoint.tensor_files import describe, in_file_order
 from hardy.checkpoint.writer import WriteRequest, WriteResult, WriteStatus, assign_writers
 from hardy.distributed.context import RunContext
+from hardy.distributed.peers import Peers
 from hardy.errors import Crashed, Failed, HardyError, Interrupted, StopWithoutSaving
 from hardy.faults.classification import is_out_of_memory
 from hardy.faults.failures import Failure
@@ -181,21 +182,53 @@ class Saver:
         )
         self._pruner.start()
 
+    def is_saved(self) -> bool:
+        return self._progress.position == self._store.saved_position
+
+    def capture_for_rescue(self) -> Captured | None:
+        """The state before the step in flight, unless it is not fit to save. The state lock must be frozen."""
+        with self._direct.on_own_stream():  # A `state_dict` may copy, and the training stream may be stuck.
+            if self._state.weight_check.allow_rescue(self._direct):
+                return self._state.capture(before_step=True)
+        message = "No rescue checkpoint: the validation had swapped other weights in."
+        self._context.recorder.record(Event(EventKind.CHECKPOINT_FAILED, message, cause="rescue"))
+        return None
+
     def rescue(self, turn: int, show_progress: ShowProgress, first: Callable[[Save], Save]) -> bool:
-        """Save alone, with no collective, while the state lock is frozen. Returns whether this state is saved.
+        """Save alone, with no collective. Returns whether this state is saved.
 
         `first` is called before anything goes to storage, and returns what to write there.
         """
-        if self._progress.position == self._store.saved_position:
-            return True
-        began, fetched = time.monotonic(), 0
-        with self._direct.on_own_stream():  # A `state_dict` may copy, and the training stream may be stuck.
-            if not self._state.weight_check.allow_rescue(self._direct):
-                message = "No rescue checkpoint: the validation had swapped other weights in."
-                self._context.recorder.record(Event(EventKind.CHECKPOINT_FAILED, message, cause="rescue"))
-                return False
-            captured = self._state.capture(before_step=True)
-        everything = in_file_order(captured.replicated_tensors | captured.own_tensors)
+        if not self.is_saved() and (captured := self.capture_for_rescue()):
+            name = self._next_name()
+            name = replace(name, serial=name.serial + turn)  # Apart from what an earlier rescuer has left.
+            tensors = captured.replicated_tensors | captured.own_tensors
+            self._store.write_rescue(
+                first(self._rescue(name, captured, tensors, True, show_progress)), Peers()
+            )
+        return self.is_saved()
+
+    def rescue_shard(
+        self, captured: Captured, join: Callable[[Callable[[], None]], Peers], show_progress: ShowProgress
+    ) -> bool:
+        """Save with one rank for each other shard. `join` takes a function to call whenever they are heard from."""
+        size = sum(tensor.nbytes for tensor in captured.shard_tensors.values())
+        peers = join(lambda: show_progress(size / _SLOWEST_BYTES_A_SECOND))
+        name = self._next_name()
+        name = replace(name, serial=peers.reduce("serial", name.serial, max))  # A rank may have begun a save.
+        tensors = captured.shard_tensors | ({} if peers.rank else captured.replicated_tensors)
+        self._store.write_rescue(self._rescue(name, captured, tensors, peers.rank == 0, show_progress), peers)
+        return self.is_saved()
+
+    def _rescue(
+        self,
+        name: Name,
+        captured: Captured,
+        tensors: Mapping[str, torch.Tensor],
+        holds_tree: bool,
+        show_progress: ShowProgress,
+    ) -> Save:
+        fetched = 0
 
         def allow_for_storage() -> None:
             show_progress(fetched / _SLOWEST_BYTES_A_SECOND)  # All of it may still be on its way to the disk.
@@ -203,18 +236,16 @@ class Saver:
         def fetch(key: str) -> torch.Tensor:
             nonlocal fetched
             show_progress(0)
-            tensor = self._direct(everything[key])
+            tensor = self._direct(tensors[key])
             fetched += tensor.nbytes
             allow_for_storage()
             return tensor
 
-        name = self._next_name()
-        name = replace(name, serial=name.serial + turn)  # Apart from what an earlier rescuer has left.
-        request = self._request(name, captured, everything, holds_tree=True)
+        request = self._request(name, captured, in_file_order(tensors), holds_tree)
         request = replace(request, fetch=fetch, on_try=allow_for_storage)
-        save = Save(request, SaveReason.RESCUE, self._progress.position, began, None, self._before_commit)
-        self._store.write_alone(first(save))
-        return self._progress.position == self._store.saved_position
+        return Save(
+            request, SaveReason.RESCUE, self._progress.position, time.monotonic(), None, self._before_commit
+        )
 
     def _next_name(self) -> Name:
         progress = self._progress
@@ -224,21 +255,25 @@ class Saver:
 
     def _capture_own_share(self) -> tuple[Captured, dict[str, torch.Tensor], bool]:
         """The state, the tensors that this rank writes, and whether its tree is the one that counts."""
-        peers = self._peers
+        peers, shards = self._peers, self._state.shards
+        shard = peers.rank % shards
         self._state.metrics.pool()
         captured = peers.run_on_all("capture", self._state.capture)
-        if divergence := find_divergence(captured, peers):
+        if divergence := find_divergence(captured, peers, shards):
             self._context.recorder.record(divergence.as_event(self._progress.step))
             self._progress.mark_inexact("the ranks' states differed")
             captured, self.replicas_differ = self._state.capture(), True
             writers = dict.fromkeys(captured.replicated_tensors, divergence.trusted_rank)
+            shard_writer = divergence.trusted_for_shards[shard]
         else:
+            shard_writer = shard + shards * (shard % (peers.size // shards))  # Spread over the replicas.
             writers = assign_writers(
                 {key: t.nbytes for key, t in captured.replicated_tensors.items()}, peers.size
             )
         mine = {
             key: tensor for key, tensor in captured.replicated_tensors.items() if writers[key] == peers.rank
         }
+        mine |= captured.shard_tensors if shard_writer == peers.rank else {}
         holds_tree = peers.rank == (divergence.trusted_rank if divergence else 0)
         return captured, in_file_order(mine | captured.own_tensors), holds_tree
 
@@ -254,6 +289,7 @@ class Saver:
             entries={key: describe(tensor) for key, tensor in mine.items()},
             fetch=lambda key: self._direct(mine[key]),
             weights=captured.weights,
+            blocks={key: block for key, block in captured.blocks.items() if key in mine},
         )
 
     def _prepare_direct_save(self) -> None:

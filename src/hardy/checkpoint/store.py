@@ -67,8 +67,9 @@ class CheckpointStore:
             self._delete_old(lambda: self._retention.prune(name.step, name))
         return result
 
-    def write_alone(self, save: Save) -> WriteResult:
-        return self._write(save, Peers())
+    def write_rescue(self, save: Save, peers: Peers) -> WriteResult:
+        """Write a checkpoint with these ranks only, and delete nothing."""
+        return self._write(save, peers)
 
     def prune(self, good_step: int) -> None:
         """Apply retention. For rank 0, once a load has shown that this step's checkpoint is good."""

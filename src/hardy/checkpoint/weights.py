@@ -4,7 +4,9 @@ import json
 import pickle
 import zipfile
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import safetensors
@@ -15,79 +17,96 @@ from torch import nn
 from hardy.checkpoint import manifest
 from hardy.checkpoint.catalog import locate
 from hardy.checkpoint.reader import Checkpoint
+from hardy.checkpoint.stored_tensors import StoredTensor, in_checkpoint, in_safetensors
 from hardy.errors import DamagedCheckpoint, Failed, UsageError
+from hardy.fsdp_compat import is_dtensor, local_of, own_block
 from hardy.rundir.storage import Folder, open_folder
-from hardy.state.attributes import plain_name
+from hardy.state.attributes import plain_name, state_of
+from hardy.tensors import block_at
 from hardy.text import abbreviate
 
 _NESTS = ("state_dict", "model_state_dict", "model", "module")
 _SHARD_INDEX = "model.safetensors.index.json"
 
 
-def attribute_state(checkpoint: Checkpoint, attribute: str = "model") -> dict[str, Any]:
+Weight = torch.Tensor | StoredTensor
+
+
+@dataclass(frozen=True)
+class LoadedWeights:
+    tensors: list[torch.Tensor]
+    """The module's, which now hold the file's values."""
+    account: str
+
+
+def _model_state(checkpoint: Checkpoint, lazily: bool, attribute: str = "model") -> dict[str, Any]:
     saved = checkpoint.manifest.state.get("attributes")
     if not isinstance(saved, dict) or not isinstance(saved.get(attribute), dict):
         there = abbreviate(list(saved)) if isinstance(saved, dict) and saved else "nothing"
         raise UsageError(f"{checkpoint.folder} holds no '{attribute}'. It holds: {there}.")
-    return dict(checkpoint.load(saved[attribute]))
+    return in_checkpoint(checkpoint, saved[attribute]) if lazily else dict(checkpoint.load(saved[attribute]))
 
 
-def read_weights(location: str) -> dict[str, torch.Tensor]:
+def read_weights(location: str, lazily: bool = False) -> dict[str, Weight]:
+    """With `lazily` they stay in their files, mapped or not, wherever the format allows that."""
     file = open_folder(location)
     is_in_checkpoint = file.name == manifest.NAME or (
         file.name.startswith("part-") and file.parent.size(manifest.NAME)
     )
     if file.size() is not None and not is_in_checkpoint:
-        found = _read_file(file)
+        found = _read_file(file, lazily)
     elif file.size("model.safetensors") is not None:  # A Hugging Face model's folder.
-        found = _read_file(file / "model.safetensors")
+        found = _read_file(file / "model.safetensors", lazily)
     elif file.size(_SHARD_INDEX) is not None:
         shards = sorted(set(json.loads(file.read(_SHARD_INDEX))["weight_map"].values()))
-        found = {name: tensor for shard in shards for name, tensor in _read_file(file / shard).items()}
+        found = {
+            name: tensor for shard in shards for name, tensor in _read_file(file / shard, lazily).items()
+        }
     elif file.size() is None and not file.names():
         raise UsageError(
             f"trainer.init_from: there is nothing at {file}. Name a .safetensors, .pt or .ckpt file, "
             "a Hugging Face model's folder, or a hardy run or checkpoint."
         )
     else:
-        folder = locate(location)[0]
-        try:
-            found = attribute_state(Checkpoint(folder))
-        except DamagedCheckpoint as error:
-            raise Failed(
-                f"{folder} is damaged: {error}. Name another checkpoint in trainer.init_from."
-            ) from None
+        with _explaining_damage(str(folder := locate(location)[0])):
+            found = _model_state(Checkpoint(folder), lazily)
     while isinstance(found, Mapping) and (
         nest := next((k for k in _NESTS if isinstance(found.get(k), Mapping)), None)
     ):
         found = found[nest]
     weights = (
-        {str(k): v for k, v in found.items() if isinstance(v, torch.Tensor)}
-        if isinstance(found, Mapping)
-        else {}
+        {str(k): v for k, v in found.items() if isinstance(v, Weight)} if isinstance(found, Mapping) else {}
     )
     if not weights:
         raise UsageError(f"{file} holds no tensors by name. trainer.init_from needs a state_dict.")
     return weights
 
 
-def _read_file(file: Folder) -> Any:
+@contextmanager
+def _explaining_damage(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (DamagedCheckpoint, EOFError) as error:
+        raise Failed(f"{source} is damaged: {error}. Name another checkpoint in trainer.init_from.") from None
+
+
+def _read_file(file: Folder, lazily: bool) -> Any:
     try:
         if file.name.endswith(".safetensors"):
-            return (
-                safetensors.torch.load_file(file.path)
-                if file.is_local
-                else safetensors.torch.load(file.read(""))
-            )
+            if file.is_local:
+                return safetensors.torch.load_file(file.path)
+            return in_safetensors(file) if lazily else safetensors.torch.load(file.read(""))
         with file.open() as stream:
             placeholders = []
-            if zipfile.is_zipfile(stream):
+            if is_zip := zipfile.is_zipfile(stream):
                 # A Lightning checkpoint holds its hyperparameters' classes. None is imported or called.
                 stream.seek(0)
                 names = torch.serialization.get_unsafe_globals_in_checkpoint(stream)  # type: ignore[arg-type]
                 placeholders = [(_placeholder(name), name) for name in names]
             stream.seek(0)
             with torch.serialization.safe_globals(placeholders):  # type: ignore[arg-type]
+                if lazily and is_zip and file.is_local:
+                    return torch.load(file.path, map_location="cpu", weights_only=True, mmap=True)
                 return torch.load(stream, map_location="cpu", weights_only=True)  # type: ignore[arg-type]
     except (
         pickle.UnpicklingError,
@@ -120,9 +139,9 @@ class _Ignored:
         pass
 
 
-def load_matching(model: nn.Module, weights: Mapping[str, torch.Tensor], source: str) -> str:
-    """Load what fits, and return an account of it."""
-    live = model.state_dict()
+def load_matching(model: nn.Module, weights: Mapping[str, Weight], source: str) -> LoadedWeights:
+    """Load what fits. Of a sharded parameter, only this rank's block is read."""
+    live = state_of(model)
     own = {plain_name(key): key for key in live}
     renamed = max(_renamings(weights, own), key=lambda names: sum(name in own for name in names))
     tensors = {name: weights[key] for name, key in renamed.items()}
@@ -134,23 +153,37 @@ def load_matching(model: nn.Module, weights: Mapping[str, torch.Tensor], source:
             f"No tensor in {source} fits the model. The file has {abbreviate(list(weights), 4)}; "
             f"the model has {abbreviate(list(own), 4)}."
         )
-    model.load_state_dict({own[name]: tensor for name, tensor in fitting.items()}, strict=False)
-    filled = {live[own[name]].data_ptr() for name in fitting}  # A tied weight is filled with its twin.
+    with _explaining_damage(source):
+        _load(model, live, {own[name]: tensor for name, tensor in fitting.items()})
+    filled = {_identity(live[own[name]]) for name in fitting}  # A tied weight is filled with its twin.
     named = {renamed[name] for name in own.keys() & renamed.keys()}
     unmatched = {
-        "Not in the file": [
-            n for n in own if n not in tensors and getattr(live[own[n]], "data_ptr", int)() not in filled
-        ],
+        "Not in the file": [n for n in own if n not in tensors and _identity(live[own[n]]) not in filled],
         "Of another shape": [name for name in tensors if name in own and name not in fitting],
         "Not in the model": [key for key in weights if key not in named],
     }
     lines = [f"Loaded {len(fitting)} of the model's {len(own)} tensors from {source}."]
-    return "\n  ".join(
-        lines + [f"{what}: {abbreviate(names, 50)}" for what, names in unmatched.items() if names]
-    )
+    lines += [f"{what}: {abbreviate(names, 50)}" for what, names in unmatched.items() if names]
+    return LoadedWeights([live[own[name]] for name in fitting], "\n  ".join(lines))
 
 
-def _renamings(weights: Mapping[str, torch.Tensor], own: Mapping[str, str]) -> list[dict[str, str]]:
+def _load(model: nn.Module, live: Mapping[str, Any], weights: Mapping[str, Weight]) -> None:
+    whole = {}
+    for name, weight in weights.items():
+        place = own_block(live[name])
+        block = weight.read(*place) if isinstance(weight, StoredTensor) else block_at(weight, *place)
+        if is_dtensor(live[name]):
+            local_of(live[name]).detach().copy_(block)
+        else:
+            whole[name] = block
+    model.load_state_dict(whole, strict=False)
+
+
+def _identity(value: Any) -> int:
+    return id(value) if is_dtensor(value) or not isinstance(value, torch.Tensor) else value.data_ptr()
+
+
+def _renamings(weights: Mapping[str, Weight], own: Mapping[str, str]) -> list[dict[str, str]]:
     """Ways to read the file's names: as they are, less a wrapper's prefix, or under one of the model's parts."""
     plain = {plain_name(key): key for key in weights}
     prefixes = {".".join(name.split(".")[:depth]) + "." for name in plain for depth in (1, 2)}

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
+from xxhash import xxh3_64_hexdigest
 
 from hardy.checkpoint import manifest
 from hardy.checkpoint.catalog import Catalog, Name
-from hardy.checkpoint.manifest import File, Manifest, TensorInfo
+from hardy.checkpoint.manifest import File, Manifest, Shard, TensorInfo
+from hardy.checkpoint.shard_index import block_of_shard, whole_entry, write_index
 from hardy.checkpoint.storage_errors import retry_io
 from hardy.checkpoint.tensor_files import WRITE_BYTES, checksum_of, write_file
 from hardy.distributed.peers import Peers
@@ -18,6 +20,8 @@ from hardy.errors import Failed, HardyError
 from hardy.faults.classification import is_permanent
 from hardy.records import StrEnum, from_json, to_json
 from hardy.rundir.ownership import Ownership, Replaced
+from hardy.rundir.storage import Folder
+from hardy.state.shards import Block
 from hardy.tensors import is_finite
 from hardy.text import redact
 
@@ -43,6 +47,8 @@ class WriteRequest:
     on_try: Callable[[], None] = lambda: None
     """Called before each try at the storage."""
     write_bytes: int = WRITE_BYTES
+    blocks: Mapping[str, Block] = field(default_factory=dict)
+    """For those entries that are blocks of sharded tensors: all of one shard's, or none."""
 
 
 class WriteStatus(StrEnum):
@@ -162,7 +168,7 @@ class Writer:
         if request.entries:
             name = f"part-{self._peers.rank:05}.safetensors"
             file, entries = write_file(
-                self._catalog.folder(request.name),
+                folder := self._catalog.folder(request.name),
                 name,
                 request.entries,
                 request.fetch,
@@ -171,8 +177,12 @@ class Writer:
                 request.write_bytes,
             )
             part["files"][name] = vars(file)
-            part["tensors"] = {
-                k: vars(e) | {"slices": [vars(s) for s in e.slices]} for k, e in entries.items()
+            if request.blocks:
+                part |= _describe_shard(folder, name, entries, request.blocks)
+            part["tensors"] |= {
+                k: vars(e) | {"slices": [vars(s) for s in e.slices]}
+                for k, e in entries.items()
+                if k not in request.blocks
             }
         return part
 
@@ -181,8 +191,37 @@ class Writer:
         tensors = {key: entry for part in parts for key, entry in part["tensors"].items()}
         replicated = next(part["replicated"] for part in parts if part["replicated"] is not None)
         ranks = [part["own"] for part in parts] if any(part["own"] for part in parts) else []
-        data = manifest.dump(Manifest(request.name.step, request.about, files, tensors, replicated, ranks))
+        shards = sorted((part for part in parts if "shard" in part), key=lambda part: part["shard"][0])
+        if len({part["layout"] for part in shards}) > 1:
+            raise Failed("The ranks hold different sharded tensors", cause="shards")
+        sharded, listed = (
+            shards[0]["sharded"] if shards else {},
+            [Shard(*part["shard"][1:]) for part in shards],
+        )
+        data = manifest.dump(
+            Manifest(request.name.step, request.about, files, tensors, replicated, ranks, sharded, listed)
+        )
         self._ownership.confirm()
         self._before_commit(request.name)
         self._catalog.commit(request.name, data)
         return sum(file.size for file in files.values())
+
+
+def _describe_shard(
+    folder: Folder, file: str, entries: Mapping[str, TensorInfo], blocks: Mapping[str, Block]
+) -> dict[str, Any]:
+    """Write the shard's index, and return its report. Only the first shard's grows with the number of tensors."""
+    keys = sorted(blocks)
+    for key, block in blocks.items():
+        if entries[key].shape != block_of_shard(block.whole, block.dim, block.index, block.count)[1]:
+            raise Failed(f"'{key}' is not divided as torch.chunk would divide it", cause="shards")
+    number, shard = blocks[keys[0]].index, write_index(folder, file, [entries[key].slices[0] for key in keys])
+    layout = [(key, entries[key].dtype, blocks[key].whole, blocks[key].dim) for key in keys]
+    report = {
+        "shard": [number, shard.file, shard.index_checksum],
+        "layout": xxh3_64_hexdigest(ascii(layout).encode()),
+    }
+    if number:
+        return report
+    tensors = {key: vars(whole_entry(entries[key], blocks[key].whole)) for key in keys}
+    return report | {"tensors": tensors, "sharded": {key: blocks[key].dim for key in keys}}

@@ -15,6 +15,8 @@ OPERATIONAL = (
     "trainer.run_dir",
     "trainer.allow_changes",
     "trainer.accelerator",
+    "trainer.strategy",
+    "trainer.shard_size",
     "trainer.find_unused_parameters",
     "trainer.time_limit",
     "trainer.checkpoint.every",

@@ -9,7 +9,7 @@ from decimal import Decimal, InvalidOperation
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from hardy.config.hints import hint
+from hardy.config.hints import OTHER_PARALLELISM, hint
 from hardy.config.scalars import BOOLEANS
 from hardy.config.settings import Duration, Positive, Settings
 from hardy.durations import parse_duration
@@ -19,6 +19,7 @@ from hardy.errors import UsageError
 _ALIASES: dict[str, dict[str, Any]] = {
     "precision": {"32": "32-true", "64": "64-true", "16": "16-mixed", "bf16": "bf16-mixed"},
     "accelerator": {"gpu": "cuda"},
+    "strategy": {"auto": "ddp", "fsdp2": "fsdp"},
     "max_steps": {"-1": None},
     "max_epochs": {"-1": None},
     "gradient_clip_val": {"0": None, "0.0": None},
@@ -102,7 +103,14 @@ def _setting(name: str, annotation: Any, value: Any) -> Any:
         except ValueError as error:
             raise ValueError(f"is wrong: {error}") from None
     wanted = " or ".join(_describe(option) for option in options if option is not NoneType)
-    raise ValueError(f"must be {wanted}, not {'empty' if value in (None, '') else repr(value)}.")
+    advice = f" {_strategy_advice(str(value).lower())}" if name == "strategy" else ""
+    raise ValueError(f"must be {wanted}, not {'empty' if value in (None, '') else repr(value)}.{advice}")
+
+
+def _strategy_advice(given: str) -> str:
+    if given in ("tp", "pp") or any(word in given for word in ("tensor", "pipe", "parallel", "_tp", "+tp")):
+        return OTHER_PARALLELISM
+    return "For HSDP, set it to fsdp, with a trainer.shard_size. The launcher decides the number of ranks."
 
 
 def _parse(kind: Any, value: Any) -> Any:

@@ -6,6 +6,9 @@ from hardy.config.typos import is_typo
 
 VAGUE_NAMES = ("every", "every_steps", "max_batches", "mode")
 """Outside their sections, these may mean something else."""
+OTHER_PARALLELISM = (
+    "Tensor and pipeline parallelism are not supported. To shard a model, set trainer.strategy=fsdp."
+)
 
 # Only names with the same meaning belong here.
 _EQUIVALENTS = {
@@ -32,7 +35,9 @@ _EQUIVALENTS = {
     "metric_for_best_model": "checkpoint.monitor",
 }
 _ADVICE = {
-    "devices gpus num_nodes strategy": "The launcher decides that, as in: hardy run --nproc-per-node 4 train.py",
+    "devices gpus num_nodes": "The launcher decides that, as in: hardy run --nproc-per-node 4 train.py",
+    "tensor_parallel_size tp_size pipeline_parallel_size pp_size": OTHER_PARALLELISM,
+    "fsdp fsdp_config": "Set trainer.strategy=fsdp.",
     "max_time": "Did you mean trainer.time_limit? It interrupts each launch, and does not finish the run.",
     "min_epochs min_steps": "A run has no minimum length. Only early stopping ends it before its limit.",
     "limit_train_batches overfit_batches": "To train on less data, give the training DataLoader a Subset.",

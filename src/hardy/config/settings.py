@@ -78,6 +78,10 @@ class Settings:
     """Finish after so many steps. With both limits, the first one reached counts."""
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` uses CUDA where there is a GPU."""
+    strategy: Literal["ddp", "fsdp"] = "ddp"
+    """`fsdp` shards the weights, the gradients and the optimizer's state over the ranks."""
+    shard_size: Positive | None = None
+    """With `fsdp`, how many ranks share one copy of the model. The default is all."""
     precision: PrecisionName = "32-true"
     """Lightning's names."""
     accumulate_grad_batches: Positive = 1

@@ -34,7 +34,7 @@ class ProcessGroups:
             name = f"{torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID', '')}"
             backend = "cpu:gloo,cuda:nccl"
             compat.configure_nccl()
-        devices = peers.gather("devices", name)
+        self.backend, devices = backend, peers.gather("devices", name)
         peers.run_on_all("devices", lambda: check_devices(devices, peers.rank))
         choose_interface(peers, link_addresses)
         self._owns_default_group = not dist.is_initialized()

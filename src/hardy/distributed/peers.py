@@ -7,6 +7,9 @@ from hardy.distributed.links import Link, Neighbours, last_child_of_first
 from hardy.errors import Failed, HardyError, StopTraining
 
 T = TypeVar("T")
+_Message = tuple[str, Any]
+"""A topic and a value."""
+_REQUEST = "?"
 
 
 def _same(value: Any) -> Any:
@@ -21,6 +24,8 @@ class Peers:
 
     def __init__(self, rank: int = 0, size: int = 1, neighbours: Neighbours | None = None) -> None:
         self.rank, self.size = rank, size
+        self.serve: Callable[[list[Any]], None] | None = None
+        """Carries out another rank's request; see `agree`."""
         neighbours = neighbours or Neighbours()
         self._parent, self._children = neighbours.parent, neighbours.children
         # Rank 0 and its last child exchange what they have, and both merge. That saves a wait for the answer.
@@ -39,27 +44,62 @@ class Peers:
         decode: Callable[[Any], T] = _same,
     ) -> T:
         """Merge every rank's value, always in the same order, and give all of them the result."""
-        parent, partner = self._parent, self._partner
-        for child in self._children:
-            value = merge(value, decode(self._checked(topic, child, child.receive())))
-        if partner is not None:
-            answer = partner.exchange([topic, encode(value)], may_wait=parent is None)
-            theirs = decode(self._checked(topic, partner, answer))
-            value = merge(value, theirs) if parent is None else merge(theirs, value)
-        elif parent is not None:
-            parent.send([topic, encode(value)])
-            value = decode(parent.receive())
-        for child in self._children:
-            child.send(encode(value))
-        return value
+        while (merged := self._merge(topic, value, merge, encode, decode))[0] == _REQUEST:
+            self._serve(merged[1])
+        return cast(T, merged[1])
 
-    def _checked(self, topic: str, link: Link, message: list[Any]) -> Any:
-        if message[0] != topic:
-            raise Failed(
-                f"Rank {link.rank} called a different collective from rank {self.rank}: '{message[0]}' instead of "
-                f"'{topic}'. Give all ranks the same config, loaders and optimizers."
-            )
-        return message[1]
+    def agree(self, request: list[Any]) -> None:
+        """Return when all ranks are about to carry this request out, having served those that come before it.
+
+        A rank that is in any other collective serves requests too, so it need not know that they are coming.
+        """
+        while (chosen := self._merge(_REQUEST, request, min, _same, _same)[1]) != request:
+            self._serve(chosen)
+
+    def _serve(self, request: list[Any]) -> None:
+        assert self.serve is not None
+        self.serve(request)
+
+    def _merge(
+        self,
+        topic: str,
+        value: Any,
+        merge: Callable[[Any, Any], Any],
+        encode: Callable[[Any], Any],
+        decode: Callable[[Any], Any],
+    ) -> _Message:
+        """The merged value under its topic, or else the lowest request."""
+
+        def pack(message: _Message) -> _Message:
+            return message if message[0] == _REQUEST else (topic, encode(message[1]))
+
+        def unpack(link: Link, message: list[Any]) -> _Message:
+            if _REQUEST in (topic, message[0]):
+                return message[0], message[1]
+            if message[0] != topic:
+                raise Failed(
+                    f"Rank {link.rank} called a different collective from rank {self.rank}: '{message[0]}' instead "
+                    f"of '{topic}'. Give all ranks the same config, loaders and optimizers."
+                )
+            return topic, decode(message[1])
+
+        def combine(first: _Message, second: _Message) -> _Message:
+            if _REQUEST in (first[0], second[0]):
+                return _REQUEST, min(request for kind, request in (first, second) if kind == _REQUEST)
+            return topic, merge(first[1], second[1])
+
+        parent, partner, own = self._parent, self._partner, (topic, value)
+        for child in self._children:
+            own = combine(own, unpack(child, child.receive()))
+        if partner is not None:
+            theirs = unpack(partner, partner.exchange(pack(own), may_wait=parent is None))
+            own = combine(own, theirs) if parent is None else combine(theirs, own)
+        elif parent is not None:
+            parent.send(pack(own))
+            own = unpack(parent, parent.receive())
+        for child in self._children:
+            child.send(pack(own))
+        return own
 
     def gather(self, topic: str, value: T) -> list[T]:
         """Every rank's value, by rank."""

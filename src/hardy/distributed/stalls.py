@@ -36,12 +36,14 @@ class GpuReport:
     user_collectives: int
     own_collectives: int
     """How many collectives the rank has launched, in the user's group and in hardy's."""
+    collectives_ahead: int = 0
+    """FSDP's collectives that the GPU's own work has not reached yet."""
 
     @property
-    def position(self) -> tuple[int, int, int, bool]:
+    def position(self) -> tuple[int, int, int, int, bool]:
         """How far the rank has come. It can be waiting only for one whose position is lower."""
         stage = Stage.ALL_DONE if self.phase == Phase.REDUCE and not self.is_busy else self.stage
-        return self.user_collectives, stage, self.own_collectives, not self.is_busy
+        return self.user_collectives, stage, -self.collectives_ahead, self.own_collectives, not self.is_busy
 
 
 @dataclass(frozen=True)

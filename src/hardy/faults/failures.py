@@ -69,7 +69,8 @@ class Failure:
             del trace.stack[: last_own + 1]
         first_line = text_of(error).strip().partition("\n")[0][:300]
         summary = f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
-        return Failure(kind, summary, "".join(trace.format()).rstrip()[-20_000:])
+        advice = "".join(f"\n{advice}" for text, advice in _ADVICE.items() if text in first_line)
+        return Failure(kind, summary, "".join(trace.format()).rstrip()[-20_000:] + advice)
 
     @property
     def cause(self) -> str:
@@ -87,5 +88,12 @@ class Failure:
         return self.traceback or self.summary
 
 
+_ADVICE = {
+    "mixed torch.Tensor and DTensor": (
+        "Under trainer.strategy=fsdp, a block's parameters are whole only inside that block's own call, and in a hook "
+        "all are shards. Call the block itself, use full_tensor(), or choose other blocks in shard_model()."
+    ),
+    "FSDP does not support deepcopy": "Make the copy in configure_model(). hardy then shards it as it does the model.",
+}
 _FRAME = re.compile(r'File "([^"]*)", line (\d+)')
 _VARYING = re.compile(r"(\[[\d, ]*\])|0x[0-9a-f]+|'[^' ]*/[^']*'|(?<![A-Za-z\d])\d+")

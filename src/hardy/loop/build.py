@@ -19,6 +19,7 @@ from hardy.loop.adjustments import Adjustments
 from hardy.loop.epoch_hooks import EpochHooks
 from hardy.loop.evaluation import Evaluator
 from hardy.loop.fatal_batches import FatalBatches
+from hardy.loop.meta_init import MetaInit
 from hardy.loop.modes import describe_trained_in_eval, train_pretrained_parts
 from hardy.loop.spec import TrainerSpec
 from hardy.loop.spec_checks import check_returns, check_signatures, unsupported_hooks
@@ -53,12 +54,14 @@ class Built:
     unsaved: UnsavedWarnings
     adjustments: Adjustments
     hooks: EpochHooks
+    meta: MetaInit
 
 
 def build(
     spec: TrainerSpec,
     context: RunContext,
     lock: StateLock,
+    strategy: Strategy,
     sources: BatchSources,
     *,
     saved_layout: Layout | None = None,
@@ -79,7 +82,15 @@ def build(
         return method()
 
     if not keep_model:
-        _adopt_model(call(spec.configure_model, "configure_model"), attributes, precision, settings.compile)
+        spec.namespace["model"] = as_model(call(spec.configure_model, "configure_model"), spec.namespace)
+    meta = MetaInit(attributes, context.device, settings.seed)
+    if not keep_model:
+        for module in attributes.modules().values():
+            precision.convert(module)
+        strategy.shard(attributes, spec.shard_model)
+        meta.allocate()
+        _prepare_model(attributes, precision, settings.compile)
+    strategy.attach(attributes)
     loader = source = None
     if spec.train_dataloader is not None and not keep_model:
         make_loader = partial(call, spec.train_dataloader, "train_dataloader")
@@ -95,6 +106,7 @@ def build(
         given = call(spec.configure_optimizers, "configure_optimizers")
         optimization = read_optimization(given, spec.training_step, validates=bool(val_sources))
         check_returns([update.step for update in optimization.updates])
+        strategy.check_optimizers(optimization.optimizers)
         spec.view.optimizers = optimization.optimizers
         managed = [*optimization.optimizers, *(config.scheduler for config in optimization.scheduled)]
         if loader is not None and isinstance(loader.dataset, WrappedLoader):  # Its state is the stream's.
@@ -115,6 +127,7 @@ def build(
         stream=source,
         is_data_sharded=source is not None and source.layout.sharded,
         saves_metrics=not spec.is_lightning,
+        mesh=strategy.mesh,
     )
     unsaved = UnsavedWarnings(
         spec.trainer_class, attributes, getattr(loader, "dataset", None), context.recorder
@@ -130,6 +143,7 @@ def build(
         schedulers=schedulers,
         schedules_first=spec.is_lightning and not schedulers.monitors,
         check_modes=partial(describe_trained_in_eval, attributes, optimization.optimizers),
+        after_hook=strategy.release,
     )
     return Built(
         precision,
@@ -142,6 +156,7 @@ def build(
         unsaved,
         adjustments,
         hooks,
+        meta,
     )
 
 
@@ -217,8 +232,8 @@ def as_model(given: Any, namespace: Mapping[str, Any]) -> nn.Module:
     return model
 
 
-def _adopt_model(given: Any, attributes: Attributes, precision: Precision, compiles: bool) -> None:
-    attributes.namespace["model"] = model = as_model(given, attributes.namespace)
+def _prepare_model(attributes: Attributes, precision: Precision, compiles: bool) -> None:
+    model = attributes.namespace["model"]
     # First, since transformers picks its kernels by device when the mode changes.
     place_modules(attributes, precision)
     if not any(module.training for module in model.modules()):

@@ -34,6 +34,7 @@ class EpochHooks:
         schedulers: Schedulers,
         schedules_first: bool,
         check_modes: Callable[[], str | None],
+        after_hook: Callable[[], None],
     ) -> None:
         """With `schedules_first`, the schedulers step before `on_epoch_end` and not after it.
 
@@ -42,7 +43,7 @@ class EpochHooks:
         self._context, self._progress, self._callbacks = context, context.progress, callbacks
         self._state, self._log, self._unsaved = state, log, unsaved
         self._schedulers, self._schedules_first = schedulers, schedules_first
-        self._adjustments = adjustments
+        self._adjustments, self._after_hook = adjustments, after_hook
         self._check_modes, self._warned = check_modes, set[str]()
         self.has_end_hook = callbacks.has(Hook.FIT_END)
 
@@ -59,6 +60,7 @@ class EpochHooks:
         self._unsaved.before_hook()
         with self._adjustments.watching() if hook not in (Hook.FIT_START, Hook.FIT_END) else nullcontext():
             returned = self._callbacks.call(hook, *args)
+        self._after_hook()
         if any(isinstance(value, Mapping) for value in returned):
             self._warn_once(f"WARNING: what {hook} returns is ignored. Record values with self.log.")
         if hook not in (Hook.FIT_START, Hook.FIT_END):

@@ -263,8 +263,15 @@ class Evaluator:
         context.activity.enter(Phase.VALIDATION)
         place = turn * self._data_rank.ranks + micro.slot
         seeds.seed_all(seeds.derive(context.settings.seed, name, "step", place), context.device)
-        with self._state.weight_check.in_step, self._precision.forward_context():
-            returned = self._step(self._precision.prepare(micro.data))
+        try:
+            with (
+                self._state.weight_check.in_step,
+                self._precision.forward_context(),
+                self._strategy.in_step(),
+            ):
+                returned = self._step(self._precision.prepare(micro.data))
+        finally:
+            self._strategy.release()
         output = read_output(returned, self._view.log.take(), name, micro)
         self._unrecorded.add(output.unrecorded)
         weight, *values = Readback(

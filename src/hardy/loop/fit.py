@@ -34,6 +34,7 @@ from hardy.loop.restore import Restorer
 from hardy.loop.result import Result
 from hardy.loop.resume_plan import ResumePlan
 from hardy.loop.session import Session
+from hardy.loop.sharded_rescue import ShardedRescuer
 from hardy.loop.snapshot_resume import SnapshotResume
 from hardy.loop.spec import MakeSpec
 from hardy.loop.start_up import StartUp
@@ -69,13 +70,15 @@ def fit(make_spec: MakeSpec, start_up: StartUp, session: Session) -> Result:
     skip_log = recorded_skips.log
     sources = BatchSources(context, strategy.data_rank, spec.classify_error, skip_log)
     session.cleanup.callback(sources.close)
-    built = build(spec, context, session.lock, sources, saved_layout=plan.layout, is_new_run=plan.is_new_run)
+    built = build(
+        spec, context, session.lock, strategy, sources, saved_layout=plan.layout, is_new_run=plan.is_new_run
+    )
     if context.settings.checkpoint.monitor and not built.val_sources:
         raise StopTraining(
             UsageError("trainer.checkpoint.monitor needs a validation: define val_dataloader().")
         )
     restorer = Restorer(
-        context, built.state, built.train_source, session.config.flat, recorded_skips.after_load
+        context, built.state, built.meta, built.train_source, session.config.flat, recorded_skips.after_load
     )
     snapshot = resume.restore(restorer, session.own_group)
     loaded = None if snapshot else _restore(restorer, run, resume.checkpoints)
@@ -83,7 +86,10 @@ def fit(make_spec: MakeSpec, start_up: StartUp, session: Session) -> Result:
         strategy.sync_initial_state(built.state.attributes)
     source = built.train_source
     assert source is not None
-    hosts, provenance = context.peers.gather("hosts", node_name()), Provenance.of_this_job(context)
+    hosts, provenance = (
+        context.peers.gather("hosts", node_name()),
+        Provenance.of_this_job(context, strategy.shards),
+    )
     fatal = FatalBatches(context, strategy, plan.attempts, run.in_flight)
     monitor = StepMonitor(
         context,
@@ -161,7 +167,7 @@ def fit(make_spec: MakeSpec, start_up: StartUp, session: Session) -> Result:
         start_fit(spec, built, run, session, has_snapshots=memory.is_on_all_nodes)
         to_memory = partial(rescue_to_memory, memory=memory, store=store, context=context)
         session.start_training(
-            Rescuer(
+            (ShardedRescuer if strategy.shards > 1 else Rescuer)(
                 context,
                 run.ownership,
                 state=built.state,
@@ -202,8 +208,7 @@ def _restore(restorer: Restorer, run: OwnedRun, checkpoints: tuple[str, ...]) ->
         return str(root / restorer.from_first_good(root, checkpoints, is_own=False))
     if checkpoints:
         return restorer.from_first_good(Catalog(run.folder).root, checkpoints, is_own=True)
-    if settings.init_from:
-        restorer.from_weights(settings.init_from)
+    restorer.from_start()
     return None
 
 

@@ -49,7 +49,13 @@ def start_fit(spec: TrainerSpec, built: Built, run: OwnedRun, session: Session, 
         context.recorder.record(notice(warning))
     state.metrics.pool()
     context.peers.run_on_all("savable", state.capture)
-    if (
+    if state.shards == context.peers.size > 1 and not has_snapshots:
+        message = (
+            "Each shard of the model is on one rank only, so when a rank dies, the run resumes from the last regular "
+            "checkpoint. The snapshots of 'hardy run' lose less, and with a smaller trainer.shard_size nothing is lost."
+        )
+        context.recorder.record(notice(message))
+    elif (
         context.peers.size > 1
         and not has_snapshots
         and any(context.peers.gather("own part", state.has_per_rank_state()))

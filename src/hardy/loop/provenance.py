@@ -19,6 +19,8 @@ from hardy.rundir.events import notice
 from hardy.system import is_users_file
 from hardy.text import abbreviate
 
+_SHARDS = "number of shards"
+
 
 @dataclass(frozen=True)
 class Provenance:
@@ -29,7 +31,7 @@ class Provenance:
     """By module: its file's name and hash."""
 
     @staticmethod
-    def of_this_job(context: RunContext) -> "Provenance":
+    def of_this_job(context: RunContext, shards: int) -> "Provenance":
         device, peers = context.device, context.peers
         kind = (
             torch.cuda.get_device_name(device)
@@ -40,6 +42,7 @@ class Provenance:
             "device": kind,
             "number of threads": str(torch.get_num_threads()),
             "torch version": torch.__version__,
+            _SHARDS: str(shards),
         }
         by_rank = peers.gather("environment", own)
         environment = {name: " and ".join(sorted({theirs[name] for theirs in by_rank})) for name in own}
@@ -95,7 +98,8 @@ def _report_environment(
     old: Provenance, new: Provenance, old_layout: Layout | None, new_layout: Layout, context: RunContext
 ) -> None:
     """Mark the run as inexact if its sums will be made in another way from here on."""
-    before, now = _of_layout(old_layout) | old.environment, _of_layout(new_layout) | new.environment
+    before = _of_layout(old_layout) | {_SHARDS: "1"} | old.environment
+    now = _of_layout(new_layout) | new.environment
     changes = [
         f"the {name} changed from {value} to {now[name]}"
         for name, value in before.items()

@@ -11,7 +11,7 @@ from itertools import count
 
 from hardy.checkpoint.saver import Saver, ShowProgress
 from hardy.checkpoint.store import Save
-from hardy.distributed.alarm import all_stacks
+from hardy.distributed.alarm import Alarm, all_stacks
 from hardy.distributed.context import RunContext
 from hardy.loop.step_monitor import StepMonitor
 from hardy.periodic import PeriodicThread
@@ -65,13 +65,21 @@ class Rescuer:
         self._turn = 0
         self._writing_notes: PeriodicThread | None = None
 
-    def is_possible(self) -> bool:
+    def let_update_finish(self, timeout: float) -> None:
+        """Called before the state lock is frozen. Any one rank's state will do here, so there is no wait."""
+
+    def decline(self) -> None:
+        """Called instead of `run` on a rank whose state is unusable."""
+
+    def is_possible(self, alarm: Alarm) -> bool:
         has_everything = self._size == 1 or not (
             self._state.has_per_rank_state() or self._state.metrics.is_stale
         )
         return has_everything and not self._monitor.is_skip_unconfirmed()
 
-    def run(self, show_progress: ShowProgress, allow_restart: Callable[[], None] | None) -> bool:
+    def run(
+        self, alarm: Alarm, show_progress: ShowProgress, allow_restart: Callable[[], None] | None
+    ) -> bool:
         """Take a turn if one is left, and save if the ranks before have not. Returns whether this rank saved.
 
         With `allow_restart` the state may go to memory first, and then that is called.

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from hardy.checkpoint.catalog import Catalog, Name
 from hardy.checkpoint.manifest import Manifest
 from hardy.checkpoint.reader import Checkpoint
@@ -16,10 +18,12 @@ from hardy.config.changes import ONLY_AT_THE_START, STARTING_POINTS, check_chang
 from hardy.data.batch import BatchSource, Layout
 from hardy.distributed.context import RunContext
 from hardy.errors import DamagedCheckpoint, StopTraining, UsageError
+from hardy.loop.meta_init import MetaInit
 from hardy.loop.resume_plan import all_damaged, saved_layout
 from hardy.progress import Phase
 from hardy.rundir.events import Event, EventKind, notice
 from hardy.rundir.storage import Folder
+from hardy.state.attributes import plain_name, state_of
 from hardy.state.registry import LoadedState, StateRegistry
 from hardy.text import abbreviate
 
@@ -29,6 +33,7 @@ class Restorer:
         self,
         context: RunContext,
         state: StateRegistry,
+        meta: MetaInit,
         source: BatchSource | None,
         config: Mapping[str, Any],
         after_load: Callable[[], None] = lambda: None,
@@ -37,7 +42,7 @@ class Restorer:
         self._context, self._settings = context, context.settings
         self._peers, self._progress = context.peers, context.progress
         self._state, self._source, self._config = state, source, config
-        self._after_load = after_load
+        self._meta, self._after_load = meta, after_load
         own = [source.layout.dataset_size, source.layout.split] if source and source.layout.sharded else None
         self._shards = self._peers.gather("shards", own) if own else []
         self.manifest: Manifest | None = None
@@ -45,17 +50,48 @@ class Restorer:
         self.about_data: dict[str, Any] = {}
         """What it says of the data, if the run should meet the same again."""
 
-    def from_weights(self, location: str) -> None:
+    def from_start(self) -> None:
+        """Give the modules the values with which a run begins."""
+        if self._settings.init_from:
+            self._from_weights(self._settings.init_from)
+        self._initialise_the_rest(saved={})
+
+    def _from_weights(self, location: str) -> None:
         def load() -> str:
+            weights = read_weights(location, lazily=self._state.shards > 1)
+            for module in (*self._meta.copies, self._state.attributes.namespace["model"]):
+                loaded = load_matching(module, weights, location)
+                self._meta.note_filled(loaded.tensors)
+            return loaded.account
+
+        def load_with_retries() -> str:
             try:
-                weights = retry_io(
-                    lambda: read_weights(location), self._settings.faults.outage_timeout, f"read {location}"
-                )
+                return retry_io(load, self._settings.faults.outage_timeout, f"read {location}")
             except OSError as error:
                 raise explain_storage_error(error, f"trainer.init_from={location} cannot be read") from None
-            return load_matching(self._state.attributes.namespace["model"], weights, location)
 
-        self._notice(self._peers.run_on_all("init_from", load))
+        self._notice(self._peers.run_on_all("init_from", load_with_retries))
+
+    def _initialise_the_rest(self, saved: Mapping[str, Any]) -> None:
+        """Initialise what was built on the meta device, unless it was loaded. `saved` has the attributes' states."""
+        if not self._meta.is_pending:
+            return
+        attributes = self._state.attributes
+        self._meta.note_filled(
+            [
+                value
+                for name, module in attributes.modules().items()
+                for key, value in state_of(module).items()
+                if isinstance(value, torch.Tensor) and plain_name(key) in saved.get(name, ())
+                if not attributes.is_excluded(f"{name}.{plain_name(key)}")
+            ]
+        )
+        names = self._peers.run_on_all("initialise", self._meta.initialise_the_rest)
+        self._state.note_initial_weights()
+        if names and not saved:
+            self._notice(
+                f"Built on the meta device, and set by reset_parameters(): self.{abbreviate(names, 3)}."
+            )
 
     def from_first_good(self, root: Folder, names: Sequence[str], *, is_own: bool) -> str:
         """Load the first of these that is intact, and return its name. `is_own` says that it is this run's."""
@@ -86,11 +122,14 @@ class Restorer:
     def _load(self, open_source: Callable[[], Checkpoint], where: str, is_own: bool) -> str | None:
         """Load a state on all ranks, or return what any of them has found wrong with it."""
         self._context.activity.enter(Phase.START)
+        if self._meta.is_pending and self._meta.has_excluded and self._settings.init_from:
+            self._from_weights(self._settings.init_from)  # No checkpoint has those, nor has the constructor.
         with self._state.lock:
             read = self._peers.run_on_all("read", partial(self._read, open_source, where, is_own))
             why = self._peers.reduce("damage", read if isinstance(read, str) else None, lambda a, b: a or b)
             if why is None and not isinstance(read, str):
                 self._apply(*read, is_own)
+                self._initialise_the_rest(saved=read[0].state["attributes"])
         return why
 
     def _read(

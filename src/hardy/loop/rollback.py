@@ -64,11 +64,15 @@ class Rollback:
             raise _RolledBack
 
     def check_weights(self) -> None:
-        """Raise BadWeights on all ranks if any has them. If only some do, no batch is to blame."""
+        """Raise BadWeights on all ranks if any has them. If only some copies do, no batch is to blame."""
         self._context.activity.enter(Phase.REDUCE)
         every = self._peers.gather("weights", self._state.bad_weights()[:1])
         if any(every):
-            culprit = self._progress.last_update_step if all(every) else None
+            shards = self._state.shards
+            is_in_every_copy = all(
+                any(every[first : first + shards]) for first in range(0, len(every), shards)
+            )
+            culprit = self._progress.last_update_step if is_in_every_copy else None
             raise BadWeights(next(filter(None, every))[0], culprit)
 
     def reload_if_replicas_differ(self) -> None:

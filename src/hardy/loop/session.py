@@ -33,7 +33,7 @@ from hardy.loop.owned_run import OwnedRun
 from hardy.loop.rescue import Rescuer
 from hardy.loop.resume_plan import ResumePlan, acquire_run
 from hardy.loop.shutdown import Shutdown
-from hardy.parallel.ddp import DDPStrategy
+from hardy.parallel.choice import choose_strategy
 from hardy.parallel.strategy import Strategy
 from hardy.progress import Phase, Progress
 from hardy.records import from_json, to_json
@@ -118,6 +118,8 @@ class Session:
         with ExitStack() as stack:  # Last first, and each even if one before it fails.
             if self._groups is not None:
                 stack.callback(self._groups.close)
+            if self._strategy is not None:
+                stack.callback(self._strategy.close)
             stack.callback(self._gpu.close)
             stack.callback(self._watchdog.close)
             if self._run is not None:
@@ -151,8 +153,8 @@ class Session:
         if self._strategy is None:
             device, peers, channel = self.context.device, self.context.peers, self.channel
             self._groups = groups = ProcessGroups(device, peers, channel.store, channel.own_addresses)
-            self._gpu.open(own := groups.own)
-            self._strategy = Strategy() if own is None else DDPStrategy(self.context, own, self._gpu)
+            self._gpu.open(groups.own)
+            self._strategy = choose_strategy(self.context, groups, self._gpu)
         return self._strategy
 
     @property

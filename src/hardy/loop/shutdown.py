@@ -117,6 +117,8 @@ class Shutdown:
         if alarm.faulty_host and (is_culprit or self._rank <= 1):
             note_faulty_node(alarm.faulty_host)
         timeout = 0.1 if is_culprit else self._change_timeout  # The change may be what hangs.
+        if self._rescuer is not None and self._rescuer.is_possible(alarm):
+            self._rescuer.let_update_finish(self._change_timeout)
         is_consistent = self._lock.freeze(timeout)
         if self._run is not None:
             self._run.stop_heartbeat(timeout=1)
@@ -128,8 +130,7 @@ class Shutdown:
             if self._run is not None and not self._run.ownership.is_replaced():
                 self._elect_reporter(self._run, alarm)
                 self._show_progress(timeout)
-                if is_consistent and may_rescue:
-                    self._rescue(self._run, alarm, timeout)
+                self._rescue(self._run, alarm, timeout, is_able=is_consistent and may_rescue)
         except Replaced:
             pass
         except OSError as error:
@@ -165,12 +166,11 @@ class Shutdown:
         self._status_writes.put(lambda: run.write_last_status(error, timeout=0))
         self._status_writes.wait(self._recording_timeout)
 
-    def _rescue(self, run: OwnedRun, alarm: Alarm, timeout: float) -> None:
-        if (
-            self._rescuer is None
-            or not self._rescuer.is_possible()
-            or not self._lock.wait_for_device(timeout)
-        ):
+    def _rescue(self, run: OwnedRun, alarm: Alarm, timeout: float, is_able: bool) -> None:
+        if self._rescuer is None or not self._rescuer.is_possible(alarm):
+            return
+        if not (is_able and self._lock.wait_for_device(timeout)):
+            self._rescuer.decline()
             return
         if not self._is_reporter:  # So that no other rank's status comes after the rescuer's.
             time.sleep(0.02)
@@ -181,7 +181,7 @@ class Shutdown:
 
         # After a GPU's failure the next attempt may never get as far as to save what is in memory.
         will_restart = isinstance(alarm.error, Crashed) and not alarm.faulty_host
-        if self._rescuer.run(self._show_progress, allow_restart if will_restart else None):
+        if self._rescuer.run(alarm, self._show_progress, allow_restart if will_restart else None):
             say(f"The state of step {self._context.progress.step} is saved, so nothing before it is lost.")
             self._write_status(run, alarm.error)
 

@@ -33,6 +33,7 @@ class TrainerSpec:
     hooks: Handlers
     """Those that the trainer overrides."""
     fabric: Callable[[], "Fabric"]
+    shard_model: Callable[[Any], object]
     listeners: tuple[Handlers, ...] = ()
     """Called after the trainer's own hooks."""
     is_lightning: bool = False

@@ -21,6 +21,8 @@ def unused_settings(settings: Settings, layout: Layout, names: set[str], validat
         and not stopping.patience,
         "faults.split_on_oom has no effect on a stream or with replace_dropped": settings.faults.split_on_oom
         and cannot_split,
+        "shard_size has no effect without trainer.strategy=fsdp": settings.shard_size
+        and settings.strategy != "fsdp",
         "accumulate_grad_batches has no effect beside global_batch_size": (
             settings.accumulate_grad_batches > 1 and settings.global_batch_size
         ),

@@ -22,11 +22,11 @@ def validate(
     sources = BatchSources(context, strategy.data_rank, spec.classify_error, skip_log)
     session.cleanup.callback(sources.close)
     keep_model = has_model and checkpoint is None
-    built = build(spec, context, session.lock, sources, keep_model=keep_model)
+    built = build(spec, context, session.lock, strategy, sources, keep_model=keep_model)
     if not built.val_sources:
         raise StopTraining(UsageError("validate() needs val_dataloader() to return a DataLoader."))
     if not keep_model:
-        restorer = Restorer(context, built.state, built.train_source, session.config.flat)
+        restorer = Restorer(context, built.state, built.meta, built.train_source, session.config.flat)
         _restore(restorer, checkpoint, context, session.run_dir)
     evaluator = make_evaluator(spec, context, built, strategy, skip_log)
     with built.state.eval_mode():
@@ -44,9 +44,9 @@ def _restore(restorer: Restorer, checkpoint: str | None, context: RunContext, ru
         folders = peers.run_on_all("locate", lambda: locate(location, which or "latest"))
         names = peers.broadcast("names", [folder.name for folder in folders])
         restorer.from_first_good(folders[0].parent, names, is_own=False)
-    elif settings.init_from:
-        restorer.from_weights(settings.init_from)
-    else:
+        return
+    restorer.from_start()
+    if not settings.init_from:
         context.recorder.record(
             notice(f"{run_dir} has no checkpoint, so this validates the model as configured.")
         )

@@ -1,1 +1,1 @@
-"""How a step is spread over the ranks: one process, or DDP."""
+"""How a step is spread over the ranks: one process, DDP or FSDP."""

@@ -16,6 +16,7 @@ from hardy.distributed.gpu import GpuMonitor
 from hardy.distributed.placement import DataRank
 from hardy.distributed.stalls import Stage
 from hardy.errors import StopTraining, UsageError
+from hardy.fsdp_compat import is_dtensor
 from hardy.parallel.buffer_sync import BufferSync
 from hardy.parallel.strategy import Reducer, Strategy
 from hardy.progress import Phase
@@ -28,6 +29,7 @@ class DDPStrategy(Strategy):
 
     def __init__(self, context: RunContext, group: dist.ProcessGroup, gpu: GpuMonitor) -> None:
         self.data_rank = DataRank(context.peers.rank, context.peers.size)
+        self.divisor = context.peers.size
         self._context, self._group, self._gpu = context, group, gpu
         self._buffer_sync = BufferSync(context.peers, self.broadcast)
 
@@ -49,7 +51,7 @@ class DDPStrategy(Strategy):
         self.broadcast(buffers.live())
 
     def broadcast(self, tensors: list[torch.Tensor]) -> None:
-        if dense := [tensor for tensor in tensors if tensor.layout is torch.strided]:
+        if dense := [t for t in tensors if t.layout is torch.strided and not (t.is_meta or is_dtensor(t))]:
             with torch.no_grad():
                 compat.broadcast_coalesced(self._group, dense, source=0)
 

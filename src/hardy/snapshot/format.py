@@ -4,7 +4,7 @@ Only the launch that wrote a snapshot ever reads it, so this format may change f
 """
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from xxhash import xxh3_128_hexdigest
 from hardy.checkpoint.catalog import Name
 from hardy.checkpoint.manifest import File, Manifest, Slice, TensorInfo
 from hardy.checkpoint.reader import Checkpoint
+from hardy.checkpoint.shard_index import block_of_shard, whole_entry
 from hardy.checkpoint.writer import WriteRequest
 from hardy.errors import DamagedCheckpoint
 from hardy.records import from_json, to_json
@@ -75,8 +76,23 @@ def describe_part(info: PartInfo, request: WriteRequest, checksums: Mapping[str,
         "about": request.about,
         "replicated": request.replicated,
         "own": request.own,
+        "blocks": {key: vars(block) for key, block in request.blocks.items()},
     }
     return Manifest(info.name.step, about, {name: File(end, 0, xxh3_128_hexdigest(b""))}, tensors, {}, [])
+
+
+def _joined_tensors(parts: Sequence[Part]) -> dict[str, TensorInfo]:
+    """A sharded tensor gets a slice for each block that this node holds."""
+    tensors: dict[str, TensorInfo] = {}
+    for part in parts:
+        for key, entry in part.manifest.tensors.items():
+            if (block := part.manifest.about["blocks"].get(key)) is None:
+                tensors[key] = entry
+                continue
+            offset, _ = block_of_shard(block["whole"], block["dim"], block["index"], block["count"])
+            whole = tensors.setdefault(key, whole_entry(entry, block["whole"]))
+            whole.slices.append(replace(entry.slices[0], offset=offset))
+    return tensors
 
 
 class Snapshot(Checkpoint):
@@ -88,14 +104,14 @@ class Snapshot(Checkpoint):
             first.manifest.step,
             about,
             {name: file for part in parts for name, file in part.manifest.files.items()},
-            {key: entry for part in parts for key, entry in part.manifest.tensors.items()},
+            _joined_tensors(parts),
             first.replicated,
             [own.get(rank) for rank in range(first.info.world_size)] if any(own.values()) else [],
         )
         super().__init__(Folder("the snapshot"), whole)
         self._slots = {name: part.slot for part in parts for name in part.manifest.files}
 
-    def check_files(self) -> None:
+    def check_files(self, names: Iterable[str] | None = None) -> None:
         """There are no headers, and a slot may be larger than what it holds."""
 
     def _open(self, name: str, *, read_ahead: bool = True) -> io.RawIOBase:

@@ -1,4 +1,4 @@
-"""Snapshots during training, of what no surviving rank could rescue: ZeRO, a sharded stream or a lone rank.
+"""Snapshots during training, of what no surviving rank could rescue: ZeRO, FSDP, a sharded stream or a lone rank.
 
 Each rank writes what is its own and a share of the rest, so that every node holds all that its ranks need. A rank
 has two slots, and overwrites the older only when the vote has shown that all ranks have finished the newer.
@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -56,7 +57,7 @@ class PeriodicSnapshots:
         self._schedule, self._serials = SnapshotSchedule(time.monotonic()), count(1)
         self._thread: threading.Thread | None = None
         self._problem: str | None = None
-        self._is_on, self._is_needed = memory.is_on_all_nodes, context.peers.size == 1
+        self._is_on, self._is_needed = memory.is_on_all_nodes, context.peers.size == 1 or state.shards > 1
 
     def is_due(self) -> bool:
         """Whether this rank has finished the last snapshot, and has time for another. The vote asks all ranks."""
@@ -77,7 +78,9 @@ class PeriodicSnapshots:
         prepare()
         activity.enter(Phase.SAVE)
         captured = peers.run_on_all("capture", self._state.capture)
-        if divergence := find_divergence(captured, peers):  # Their shares would not fit together.
+        if divergence := find_divergence(
+            captured, peers, self._state.shards
+        ):  # Their shares would not fit together.
             self._turn_off(f"the ranks differ in {abbreviate(divergence.names, 4)}")
             return
         mine = self._own_share(captured)
@@ -92,6 +95,9 @@ class PeriodicSnapshots:
         entries = {key: describe(tensor) for key, tensor in mine.items()}
         replicated = captured.replicated if self._memory.local_rank == 0 else None
         request = WriteRequest(name, self._about(), replicated, captured.own, entries, buffer.fetch, set())
+        request = replace(
+            request, blocks={key: block for key, block in captured.blocks.items() if key in mine}
+        )
         # The next step would have had to wait for its batch anyway.
         pause = time.monotonic() - began - (activity.seconds[Phase.DATA] - loading)
         self._thread = threading.Thread(
@@ -115,6 +121,10 @@ class PeriodicSnapshots:
         shared = captured.replicated_tensors
         writers = assign_writers({key: t.nbytes for key, t in shared.items()}, self._memory.local_size)
         mine = {key: tensor for key, tensor in shared.items() if writers[key] == self._memory.local_rank}
+        if (
+            self._memory.local_rank < self._state.shards
+        ):  # A node's ranks are neighbours, so the rest are replicas.
+            mine |= captured.shard_tensors
         return in_file_order(mine | captured.own_tensors)
 
     def _reserve(self, mine: dict[str, torch.Tensor]) -> str | None:

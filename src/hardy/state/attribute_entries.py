@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from hardy import compat
 from hardy.errors import UsageError
-from hardy.state.attributes import Attributes, GeneratorState, plain_name
+from hardy.state.attributes import Attributes, GeneratorState, plain_name, state_of
 from hardy.state.buffers import BufferBackup, Buffers
 from hardy.state.entry import MISMATCH_ADVICE, Encode, Entry, Placement, Targets, Undo
 from hardy.state.metrics import state_names
@@ -179,7 +179,7 @@ class AttributesEntry(_Objects):
     ) -> dict[str, Any]:
         """Its `state_dict` under plain names, with `buffers` in place of the live ones."""
         state, of_metrics = {}, state_names(self._attributes.submodules())
-        for key, value in module.state_dict().items():
+        for key, value in state_of(module).items():
             full = f"{name}.{plain_name(key)}"
             is_left_out = self._attributes.is_excluded(full) or full in of_metrics
             if not is_left_out and (value := buffers.get(full, value)) is not None:

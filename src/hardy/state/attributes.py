@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from hardy import compat
+from hardy.fsdp_compat import is_unit, shards_by_whole
 
 PLAIN_DICTS = ("state", "rank_state")
 _FIXED = (int, float, str, bytes, tuple, frozenset, type(None))
@@ -24,6 +25,15 @@ Aliases = dict[str, list[Any]]
 def plain_name(name: str) -> str:
     """A parameter's name as the plain module knows it, without what torch.compile put in."""
     return name.replace("_orig_mod.", "").removesuffix("._orig_mod")
+
+
+def state_of(module: nn.Module) -> dict[str, Any]:
+    """Its `state_dict`. A sharded module gives its parameters themselves, and their shards even during a pass."""
+    if not any(map(is_unit, module.modules())):
+        return module.state_dict()
+    state = module.state_dict(keep_vars=True)
+    shards = shards_by_whole(module)
+    return {name: shards.get(id(value), value) for name, value in state.items()}
 
 
 def _changeable(values: dict[Any, Any], above: list[Any]) -> Iterator[tuple[int, list[Any]]]:
@@ -135,10 +145,13 @@ class Attributes:
         return list({id(module): module for _, module in self.submodules()}.values())
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        """Each parameter once, under its first name."""
+        """Each parameter once, under its first name. Of a sharded one, always the shard."""
         found: dict[int, tuple[str, nn.Parameter]] = {}
         for name, module in self.modules().items():
-            for path, parameter in module.named_parameters(prefix=name):
+            named = list(module.named_parameters(prefix=name))
+            shards = shards_by_whole(module)
+            for path, parameter in named:
+                parameter = shards.get(id(parameter), parameter)
                 found.setdefault(id(parameter), (plain_name(path), parameter))
         return dict(found.values())
 

@@ -13,6 +13,8 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from hardy import compat
 from hardy.errors import DamagedCheckpoint, UsageError
+from hardy.fsdp_compat import is_dtensor, local_of, memory_of
+from hardy.state.shards import Block, block_of
 
 DTYPES = {
     "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8,
@@ -37,6 +39,8 @@ class Encoder:
     def __init__(self, prefix: str = "") -> None:
         self._prefix = prefix
         self.tensors: dict[str, torch.Tensor] = {}
+        self.blocks: dict[str, Block] = {}
+        """For those in `tensors` that are this rank's part of a larger one."""
         self._keys: dict[tuple[object, ...], str] = {}
 
     def encode(self, value: Any, path: str) -> Any:
@@ -96,6 +100,8 @@ class Encoder:
         raise _unsavable(path, f"it is a {type(value).__name__}")
 
     def _encode_tensor(self, tensor: torch.Tensor, path: str) -> Any:
+        if is_dtensor(tensor):
+            return self._encode_dtensor(tensor, path)
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
             raise _unsavable(path, f"it is a {type(tensor).__name__}, not a plain tensor")
         tensor = tensor.detach()
@@ -126,11 +132,29 @@ class Encoder:
             tensor.is_neg(),
         )
         if not tensor.numel() or (key := self._keys.get(identity)) is None:
-            key = path.encode(errors="replace").decode()
-            while key in self.tensors:
-                key += "+"
-            self._keys[identity], self.tensors[key] = key, tensor
+            key = self._add(identity, tensor, path)
         return {"$": "tensor", "is": key}
+
+    def _encode_dtensor(self, tensor: torch.Tensor, path: str) -> Any:
+        try:
+            block, own = block_of(tensor), local_of(tensor).detach()
+        except ValueError as error:
+            raise _unsavable(path, str(error)) from None
+        if own.dtype not in DTYPE_NAMES or own.is_meta or type(own) is not torch.Tensor:
+            raise _unsavable(path, f"it is a DTensor of a {own.dtype} {type(own).__name__} on {own.device}")
+        if block is None:
+            return self._encode_tensor(own, path) | {"dim": None}
+        identity = (*memory_of(own), own.dtype, tensor.shape, tensor.stride())
+        key = self._keys.get(identity) or self._add(identity, own, path)
+        self.blocks[key] = block
+        return {"$": "tensor", "is": key, "dim": block.dim}
+
+    def _add(self, identity: tuple[object, ...], tensor: torch.Tensor, path: str) -> str:
+        key = path.encode(errors="replace").decode()
+        while key in self.tensors:
+            key += "+"
+        self._keys[identity], self.tensors[key] = key, tensor
+        return key
 
 
 def _sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:

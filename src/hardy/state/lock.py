@@ -34,6 +34,10 @@ class StateLock:
         """Have `wait` called before anything changes. A save copies the optimizers while the next step runs."""
         self._pending_copies.append(wait)
 
+    @property
+    def has_pending_copy(self) -> bool:
+        return bool(self._pending_copies)
+
     def wait_for_copy(self) -> None:
         while self._pending_copies:
             self._pending_copies[-1]()

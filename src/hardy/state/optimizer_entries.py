@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from hardy.errors import UsageError
+from hardy.fsdp_compat import is_dtensor
 from hardy.state.attributes import Attributes
 from hardy.state.entry import MISMATCH_ADVICE, Encode, Entry, Placement, Targets, Undo
 from hardy.state.optimizers import GroupCopies, OptimizerState, Settings, apply_settings, settings_of
+from hardy.state.shards import optimizer_targets
 from hardy.state.simple_entries import Stateful
 from hardy.state.source import Sections, StateSource
 
@@ -82,6 +84,9 @@ class OptimizersEntry(Entry):
             state = {k: v for part in parts for k, v in part.items() if k in held or k.startswith("/")}
             wanted.append(described | {"state": state})
             targets |= own.reusable_tensors(state, parameters)
+            for name in state.keys() & parameters.keys():
+                if is_dtensor(parameters[name]):
+                    targets |= optimizer_targets(state[name], parameters[name], source, targets)
         return {"optimizers": wanted, "schedule": saved["schedule"]}, targets
 
     def load(self, loaded: Sections, config_changed: bool) -> list[str]:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from hardy import compat
 from hardy.errors import UsageError
+from hardy.fsdp_compat import is_dtensor, memory_of
 from hardy.state.source import tensor_key
 from hardy.text import abbreviate
 
@@ -41,12 +42,16 @@ def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
     return {name: value for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
 
 
+def is_zero(optimizer: Optimizer) -> bool:
+    """Whether it is a ZeroRedundancyOptimizer, whose `state_dict` is stale unless all shards go to one rank."""
+    return hasattr(optimizer, "consolidate_state_dict") and hasattr(optimizer, "optim")
+
+
 class OptimizerState:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self.as_configured = settings_of(optimizer)
-        # ZeroRedundancyOptimizer. Its own state_dict is stale unless every shard is first sent to one rank.
-        self.is_sharded = hasattr(optimizer, "consolidate_state_dict") and hasattr(optimizer, "optim")
+        self.is_sharded = is_zero(optimizer)
         self._holder: Optimizer = optimizer.optim if self.is_sharded else optimizer  # type: ignore[attr-defined]
 
     def describe(self, names: Mapping[int, str], before: GroupCopies | None) -> dict[str, Any]:
@@ -115,14 +120,14 @@ class OptimizerState:
         self, saved: Mapping[str, Any], parameters: Mapping[str, nn.Parameter]
     ) -> dict[str, torch.Tensor]:
         """The live tensors to read `saved` into, by their keys in it. Two states may not fit on the GPU."""
-        found: dict[int, tuple[str, torch.Tensor]] = {}
+        found: dict[object, tuple[str, torch.Tensor]] = {}
         for name in saved.keys() & parameters.keys():
             live = self._holder.state.get(parameters[name])
             for field, tensor in live.items() if isinstance(live, dict) else ():
                 key = tensor_key(saved[name].get(field))
                 is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
-                if is_plain and 0 not in tensor.stride() and key is not None:
-                    found[tensor.data_ptr()] = key, tensor  # Memory that is shared gets one key.
+                if (is_plain or is_dtensor(tensor)) and 0 not in tensor.stride() and key is not None:
+                    found[memory_of(tensor)] = key, tensor  # Memory that is shared gets one key.
         return dict(found.values())
 
     def restore(self, saved: Mapping[str, Any], names: Mapping[int, str]) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hardy.distributed.context import RunContext
-from hardy.errors import DamagedCheckpoint
+from hardy.errors import DamagedCheckpoint, UsageError
 from hardy.state.attribute_entries import AttributesEntry, GeneratorsEntry
 from hardy.state.attributes import Attributes
 from hardy.state.buffers import Buffers
@@ -20,6 +20,7 @@ from hardy.state.lock import StateLock
 from hardy.state.metric_entries import MetricsEntry, OwnMetricsEntry
 from hardy.state.optimizer_entries import OptimizersEntry, OptimizerShardsEntry, ReplayableSchedulers
 from hardy.state.optimizers import OptimizerState
+from hardy.state.shards import Block, empty_for, saved_dims
 from hardy.state.simple_entries import (
     HasPosition,
     PlainDictEntry,
@@ -28,7 +29,7 @@ from hardy.state.simple_entries import (
     Stateful,
     StreamEntry,
 )
-from hardy.state.source import Sections, StateSource
+from hardy.state.source import Sections, StateSource, tensor_keys
 from hardy.state.weight_check import WeightCheck
 from hardy.tensors import is_equal, is_finite
 
@@ -46,6 +47,9 @@ class Captured:
     """Tensors that change only under the state lock."""
     weights: set[str]
     """Tensors that must be finite for the checkpoint to be worth keeping."""
+    shard_tensors: dict[str, torch.Tensor]
+    """This rank's blocks of the sharded tensors, to which the replicated tree refers."""
+    blocks: dict[str, Block]
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,10 @@ class StateRegistry:
         stream: HasPosition | None,
         is_data_sharded: bool,
         saves_metrics: bool = True,
+        mesh: Any = None,
     ) -> None:
+        """`mesh` is that of the sharded modules, if there are any."""
+        self._mesh, self.shards = mesh, 1 if mesh is None else mesh.size(-1)
         self._rank, self._device = context.peers.rank, context.device
         self.attributes, self.lock, self.buffers = attributes, lock, Buffers(attributes)
         self.parameters = list(attributes.parameters().values())
@@ -106,7 +113,10 @@ class StateRegistry:
         ]
         self._to_undo = {undo: [entry for entry in self.entries if undo in entry.undoes] for undo in Undo}
         self._step_backup: Backup | None = None
-        # Such as a mask of -inf.
+        self.note_initial_weights()
+
+    def note_initial_weights(self) -> None:
+        """Take the tensors that are not finite now, such as a mask of -inf, to be so on purpose."""
         self._never_finite = {name for name, tensor in self._weights().items() if not is_finite(tensor)}
 
     def refresh(self) -> None:
@@ -117,7 +127,7 @@ class StateRegistry:
             entry.refresh()
 
     def has_per_rank_state(self) -> bool:
-        """Whether this rank holds state that no other has, so that no single rank can save for all."""
+        """Whether this rank holds state that no other has, shards of the model apart."""
         return any(
             entry.placement is not Placement.REPLICATED and not entry.is_empty() for entry in self.entries
         )
@@ -191,7 +201,27 @@ class StateRegistry:
                 if entry.is_stable:
                     stable.update(islice(into.tensors, known, None))
         weights = (self._weights().keys() - self._never_finite) & encoder.tensors.keys()
-        return Captured(replicated, encoder.tensors, own or None, own_encoder.tensors, stable, weights)
+        self._check_blocks(encoder, own_encoder)
+        shards = {key: encoder.tensors.pop(key) for key in encoder.blocks}
+        return Captured(
+            replicated,
+            encoder.tensors,
+            own or None,
+            own_encoder.tensors,
+            stable,
+            weights,
+            shards,
+            encoder.blocks,
+        )
+
+    def _check_blocks(self, shared: Encoder, own: Encoder) -> None:
+        place = self._rank % self.shards, self.shards
+        odd = [key for key, block in shared.blocks.items() if (block.index, block.count) != place]
+        for key in (*odd, *own.blocks):
+            raise UsageError(
+                f"'{key}' cannot be saved: it is a DTensor, and not divided as the model is under "
+                "trainer.strategy=fsdp, or not part of the state that all ranks share. Store its full_tensor()."
+            )
 
     # Restoring
 
@@ -205,11 +235,29 @@ class StateRegistry:
                 sections, tensors = ({}, {}) if saved is None else entry.select(saved, source)
                 wanted.append(sections)
                 targets |= tensors
+            if self._mesh is not None:
+                targets |= self._other_dtensors(wanted, source, targets)
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise DamagedCheckpoint(
                 f"it does not hold a trainer's state ({type(error).__name__}: {error})"
             ) from None
         return LoadedState(source.load(wanted, targets, self._device))
+
+    def _other_dtensors(self, wanted: list[Sections], source: StateSource, targets: Targets) -> Targets:
+        """For what is sharded outside modules and optimizers: as it is now, or else as it was saved."""
+        live = Encoder()
+        live.encode(self.attributes.namespace["state"], "self.state")
+        for name, item in self.attributes.stateful().items():
+            if not isinstance(item, nn.Module) and not self.attributes.is_excluded(name):
+                live.encode(item.state_dict(), name)
+        dims = saved_dims(wanted) | {
+            key: block.dim
+            for key in tensor_keys(wanted)
+            if (block := live.blocks.get(key)) and block.whole == source.shape_of(key)
+        }
+        return {
+            key: empty_for(source, key, self._mesh, dim) for key, dim in dims.items() if key not in targets
+        }
 
     def apply(self, loaded: LoadedState, config_changed: bool) -> list[str]:
         """Finish a restore, and return remarks for the user. The caller holds the state lock."""

@@ -22,8 +22,13 @@ class StateSource(Protocol):
 
     def shape_of(self, key: str) -> list[int]: ...
 
+    def dtype_of(self, key: str) -> "torch.dtype": ...
+
     def load(self, tree: Any, into: "Mapping[str, torch.Tensor]", device: "torch.device") -> Any:
-        """Decode a tree. Tensors in `into`, by key, are filled in place. Others from a GPU go to `device`."""
+        """Decode a tree. Tensors in `into`, by key, are filled in place. Others from a GPU go to `device`.
+
+        A DTensor gets only this rank's block.
+        """
 
 
 def tensor_key(node: Any) -> str | None:
@@ -33,10 +38,14 @@ def tensor_key(node: Any) -> str | None:
 
 def tensor_keys(tree: Any) -> Iterator[str]:
     """The tensors that a tree refers to."""
+    return (node.get("is", "") for node in tensor_nodes(tree))
+
+
+def tensor_nodes(tree: Any) -> Iterator[dict[str, Any]]:
     stack = [tree]
     while stack:
         node = stack.pop()
-        if (key := tensor_key(node)) is not None:
-            yield key
+        if tensor_key(node) is not None:
+            yield node
         elif isinstance(node, dict | list):
             stack += node.values() if isinstance(node, dict) else node

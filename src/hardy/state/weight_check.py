@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from hardy.fsdp_compat import is_dtensor, local_of
 from hardy.state.attributes import Attributes
 from hardy.tensors import is_equal
 from hardy.transfers import Download
@@ -44,11 +45,13 @@ class WeightCheck:
 
     def _samples(self) -> list[torch.Tensor]:
         """A few elements from the middle of each parameter."""
+        own = ((name, p, local_of(p)) for name, p in self._attributes.parameters().items())
         return [
             p.detach().as_strided(
                 [min(_ELEMENTS, (p.numel() + 1) // 2)], [1], p.storage_offset() + p.numel() // 2
             )
-            for name, p in self._attributes.parameters().items()
-            if type(p) is nn.Parameter and p.layout is torch.strided and 0 not in p.stride() and not p.is_meta
+            for name, parameter, p in own
+            if type(parameter) is nn.Parameter or is_dtensor(parameter)
+            if p.layout is torch.strided and 0 not in p.stride() and not p.is_meta
             if not self._attributes.is_excluded(name)
         ]

@@ -27,13 +27,16 @@ class Precision:
         self._scaler: torch.amp.GradScaler | None = getattr(self._plugin, "scaler", None)
 
     def place(self, module: torch.nn.Module) -> None:
+        self.convert(module)
+        module.to(self._device)
+
+    def convert(self, module: torch.nn.Module) -> None:
         # In 16 bits a metric's sums would soon stop growing.
         is_metric = (
             self._is_half and next(module.parameters(), None) is None and find_metrics(module.named_modules())
         )
         if self._plugin is not None and not is_metric:
             self._plugin.convert_module(module)
-        module.to(self._device)
 
     def prepare(self, batch: Any) -> Any:
         if self._plugin is None:

@@ -108,15 +108,17 @@ class Transaction:
         gradients, report = self._gradients, result.report
         self.prepare()
         self._state.begin_step()
+        self._strategy.wait_for_ranks()  # One that is still in a hook must not be sent gradients.
         began = perf_counter()
         # Weights are relative to this until the vote has told their true sum.
         reference = self._progress.weight_scale or planned_samples or 1
-        scale = self._strategy.data_rank.ranks * loss_scale
+        scale = self._strategy.divisor * loss_scale
         self._forward_and_backward(result, load, gradients.reducer, scale, reference)
         self._activity.enter(Phase.REDUCE)
         report.unused = gradients.reducer.finish()
         # Before the readback, so that its wait covers this too, and a rank lost here leaves the others consistent.
         report.buffers_resized = not self._strategy.sync_buffers(self._state.buffers)
+        self._take_norm(result, report)
         if report.error is None:
             self._read_back(result, peek_next, loss_scale)
             self._usual_seconds = max(perf_counter() - began, 0.9 * self._usual_seconds)
@@ -144,8 +146,11 @@ class Transaction:
         if micro is not None:
             accumulators = Accumulators(self._state.attributes)
             reference = self._progress.weight_scale or micro.size or 1
-            self._forward_and_backward(result, lambda: Loaded([micro], []), Reducer(), loss_scale, reference)
+            reducer = self._strategy.wrap_alone()
+            self._forward_and_backward(result, lambda: Loaded([micro], []), reducer, loss_scale, reference)
+            reducer.finish()
             if result.report.error is None:
+                result.norm = reducer.gradient_norm(self._gradients.parameters, to_clip=bool(self._max_norm))
                 self._read_back(result, lambda: None, loss_scale)
             accumulators.restore()
             self._wait_for_device()
@@ -213,10 +218,14 @@ class Transaction:
         reducer.before_backward(loss)
         factor = weight * scale / reference
         (loss if isinstance(factor, float) and factor == 1 else loss * factor).backward()
+        reducer.after_backward()
+
+    def _take_norm(self, result: StepResult, report: StepReport) -> None:
+        if report.error is None or self._strategy.shards > 1:  # The other ranks need this one's part.
+            result.norm = self._gradients.norm(to_clip=bool(self._max_norm))
 
     def _read_back(self, result: StepResult, peek_next: Callable[[], Any], loss_scale: float) -> None:
         """Bring the losses and the gradient norm to the host. This is the step's one wait for the device."""
-        result.norm = self._gradients.norm(to_clip=bool(self._max_norm))
         readback = Readback(result.numbers())
         if readback.is_remote:
             self._precision.uploader.send_ahead(peek_next())
@@ -242,9 +251,10 @@ class Transaction:
             )
         logged = self._view.log.take()
         self._activity.enter(Phase.REDUCE)
+        self._strategy.wait_for_ranks()
         second.buffers_resized = not self._strategy.sync_buffers(self._state.buffers)
+        self._take_norm(result, second)
         if second.error is None:
-            result.norm = self._gradients.norm(to_clip=bool(self._max_norm))
             result.norm_value, *values = Readback([result.norm, *logged.values()]).wait()
             result.logged = dict(zip(logged, values, strict=True))
             if not math.isfinite(result.norm_value):
@@ -299,6 +309,7 @@ class Transaction:
             self._callbacks.call(hook)
         finally:
             self._activity.is_in_hook = False
+            self._strategy.release()
 
     def lower_loss_scale(self) -> float:
         self._precision.adapt_scale(overflowed=True)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 from xxhash import xxh3_64_hexdigest
 
+from hardy.fsdp_compat import local_of
 from hardy.state.attributes import Attributes
 from hardy.state.registry import Captured
 from hardy.state.unsaved import find_unsaved
@@ -32,7 +33,7 @@ def fingerprint(value: Any, depth: int = _DEEPEST) -> str:
     if isinstance(value, np.ndarray):
         return _digest(value.tobytes()) if value.dtype != object else fingerprint(value.tolist(), depth)
     if isinstance(value, torch.Tensor):
-        return _of_tensor(value)
+        return _of_tensor(local_of(value))
     if isinstance(value, _GENERATORS):
         return _digest(fingerprint(_state_of(value)).encode())
     if not depth or isinstance(value, nn.Module) or (parts := _parts(value)) is None:
@@ -88,7 +89,8 @@ def of_batch(data: Any) -> Table:
 
 def of_saved(captured: Captured) -> Table:
     """Everything that a checkpoint would hold, except logged values, which may be readings of a clock."""
-    shared, tensors = dict(captured.replicated), captured.replicated_tensors | captured.own_tensors
+    shared = dict(captured.replicated)
+    tensors = captured.replicated_tensors | captured.shard_tensors | captured.own_tensors
     progress = dict(shared.pop("progress"))
     metrics = progress.pop("metrics")
     tree = {"self": {"state": shared.pop("state"), **shared.pop("attributes")}}

@@ -76,7 +76,7 @@ class ReplayContext:
             context, DataRank(self.rank, target.ranks), self.spec.classify_error, target.loader
         )
         self.built = built = build(
-            self.spec, context, StateLock(trainer.device), sources, saved_layout=layout
+            self.spec, context, StateLock(trainer.device), Strategy(), sources, saved_layout=layout
         )
         by_name = {"train": built.train_source, **built.val_sources}
         if (source := by_name.get(target.loader)) is None:
@@ -84,7 +84,7 @@ class ReplayContext:
                 f"The trainer has no loader '{target.loader}'. It has: {abbreviate(list(by_name))}."
             )
         self.batch_source, self.reloader = source, sources.reloaders[target.loader]
-        self._restorer = Restorer(context, built.state, built.train_source, config.flat)
+        self._restorer = Restorer(context, built.state, built.meta, built.train_source, config.flat)
         self._loaded: Folder | None = None
         self.about_weights = self._restore()
         self._restored = DataPosition(self.progress.step, self.progress.epoch, self.progress.cursor)
@@ -106,14 +106,13 @@ class ReplayContext:
         return [root / name if name else None for name in ranked]
 
     def _restore(self) -> str:
-        restorer, settings = self._restorer, self.context.settings
+        restorer = self._restorer
         damaged: list[str] = []
         for folder in self._candidates:
             if folder is None and damaged:  # A damaged checkpoint may have left some of its weights behind.
                 continue
             if folder is None:
-                if settings.init_from:
-                    restorer.from_weights(settings.init_from)
+                restorer.from_start()
                 break
             try:
                 restorer.from_first_good(folder.parent, [folder.name], is_own=False)

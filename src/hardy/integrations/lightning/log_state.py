@@ -4,6 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
+from hardy.batches import map_batch
 from hardy.distributed.context import RunContext
 from hardy.errors import Failed
 from hardy.integrations.lightning.logs import Totals, forked_names, merged, values_of
@@ -132,3 +136,15 @@ class LogState:
 
     def _latest(self) -> dict[str, float]:
         return self._trainer._hardy_view().progress.metrics
+
+
+def missing_batches(own: list[Any], counts: list[int], rank: int, device: torch.device) -> list[Any]:
+    """The last micro-batches of the rank that had the most, as many as this rank had fewer. It is a collective."""
+    sender, fewest = counts.index(max(counts)), min(counts)
+    sent = [
+        map_batch(own[fewest:], torch.is_tensor, lambda tensor: tensor.detach().cpu())
+        if rank == sender
+        else None
+    ]
+    dist.broadcast_object_list(sent, sender)
+    return list(map_batch(sent[0], torch.is_tensor, lambda tensor: tensor.to(device))[len(own) - fewest :])

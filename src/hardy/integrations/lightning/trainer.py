@@ -28,7 +28,7 @@ from hardy.integrations.lightning.checks import (
     refuse_unsupported,
     with_lightning_defaults,
 )
-from hardy.integrations.lightning.log_state import LogState
+from hardy.integrations.lightning.log_state import LogState, missing_batches
 from hardy.integrations.lightning.logs import Totals, forked_names, merged
 from hardy.integrations.lightning.saved import CheckpointHooks, hyperparameters
 from hardy.integrations.lightning.trainer_proxy import LightningState, TrainerProxy, call_hook
@@ -243,17 +243,23 @@ class LightningTrainer(Trainer):
 
     def on_after_update(self) -> None:
         self.__log_state.reload_if_replaced(in_step=True)
-        self.__lightning.has_updated = True
-        for outputs, batch, index in self.__log_state.micro_batches:
-            self.__lightning.logs.batch = batch
-            self._call("on_train_batch_end", outputs, batch, index)
-        self.__lightning.has_updated = False
+        self._end_batches(micro_batches := self.__log_state.micro_batches)
         batches_by_rank = self.__log_state.sync_step()
         if len(set(batches_by_rank)) > 1 and defines(self.model, "on_train_batch_end"):
             # A rank with fewer batches ran the hook less often, and its moving average, say, would lag.
+            if self._current.strategy.shards > 1:  # No other rank has its shard to send.
+                self._end_batches(missing_batches(micro_batches, batches_by_rank, self.rank, self.device))
+                self.__log_state.reload()  # Their metrics have been counted.
             of_metrics, named = state_names(self.model.named_modules()), self.model.state_dict().items()
             tensors = [t for name, t in named if isinstance(t, torch.Tensor) and name not in of_metrics]
             self._current.strategy.broadcast(tensors)
+
+    def _end_batches(self, micro_batches: list[tuple[Any, Any, int]]) -> None:
+        self.__lightning.has_updated = True
+        for outputs, batch, index in micro_batches:
+            self.__lightning.logs.batch = batch
+            self._call("on_train_batch_end", outputs, batch, index)
+        self.__lightning.has_updated, self.__lightning.logs.batch = False, None
 
     def validation_step(self, batch: Any) -> None:
         self._begin_validation()

@@ -1,0 +1,1 @@
+"""FSDP2 and HSDP. Only a job that asks for them imports these modules."""
