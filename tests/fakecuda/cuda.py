@@ -207,6 +207,7 @@ def install():
         manual_seed_all=_Generator.manual_seed,
         set_rng_state=lambda saved, device=None: _Generator.set_state(saved),
     )
+    torch.accelerator.current_stream = current_stream
     _copy_storages_through_tensors()
     # Under autocast, torch asks for a kernel from fp16 to fp32, which only CUDA has.
     for name, kernel in (("softmax", torch._softmax), ("log_softmax", torch._log_softmax)):
@@ -220,13 +221,20 @@ def _cast_first(kernel, tensor, dim, dtype=None):
 
 
 def _copy_storages_through_tensors():
-    """A CPU build cannot make a CUDA storage from Python, as `deepcopy` and `torch.load` do."""
-    clone, move = torch.UntypedStorage.clone, torch.UntypedStorage.to
+    """A CPU build cannot make or resize a CUDA storage from Python, as `deepcopy`, `torch.load` and FSDP do."""
+    clone, move, resize = torch.UntypedStorage.clone, torch.UntypedStorage.to, torch.UntypedStorage.resize_
+
+    def as_bytes(storage):
+        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
     def copy_to(storage, device):
-        as_bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        return as_bytes.to(device, copy=True).untyped_storage()
+        return as_bytes(storage).to(device, copy=True).untyped_storage()
 
+    torch.UntypedStorage.resize_ = lambda self, size: (
+        (torch.ops.fakecuda.resize_storage(as_bytes(self), size) or self)
+        if self.is_cuda
+        else resize(self, size)
+    )
     torch.UntypedStorage.clone = lambda self: copy_to(self, self.device) if self.is_cuda else clone(self)
     torch.UntypedStorage.to = lambda self, *, device, non_blocking=False: (
         copy_to(self, device) if torch.device(device).type == "cuda" else move(self, device=device)

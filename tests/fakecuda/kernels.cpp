@@ -187,6 +187,16 @@ static const Tensor& resize(const Tensor& tensor, IntArrayRef size, optional<Mem
   c10::DeviceGuard guard(tensor.device());
   return at::native::resize_(tensor, size, format);
 }
+
+// FSDP frees a gathered weight, and later refills it, by resizing its storage.
+static void resize_storage(const Tensor& tensor, int64_t size) {
+  c10::DeviceGuard guard(tensor.device());
+  const Storage& storage = tensor.storage();
+  DataPtr memory = device_allocator.allocate(size);
+  if (size_t kept = std::min<size_t>(size, storage.nbytes())) std::memcpy(memory.get(), storage.data(), kept);
+  storage.set_data_ptr_noswap(std::move(memory));
+  storage.set_nbytes(size);
+}
 }  // namespace fakecuda
 
 TORCH_LIBRARY_IMPL(_, CUDA, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&fakecuda::run_on_host>()); }
@@ -211,6 +221,8 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m) {
 
 TORCH_LIBRARY(fakecuda, m) {
   m.def("host(Tensor tensor) -> Tensor", torch::dispatch(c10::DispatchKey::CUDA, fakecuda::on_host));
+  m.def("resize_storage(Tensor tensor, int size) -> ()",
+        torch::dispatch(c10::DispatchKey::CUDA, fakecuda::resize_storage));
   m.def("get_rng_state() -> Tensor", [] { return fakecuda::device_generator().get_state(); });
   m.def("set_rng_state(Tensor state) -> ()",
         [](const at::Tensor& state) { fakecuda::device_generator().set_state(state); });

@@ -39,6 +39,23 @@ class Nccl(dist.ProcessGroup):
     def scatter(self, tensors, inputs, opts=None):
         return self._run("scatter", [tensors, inputs], opts or dist.ScatterOptions(), tensors)
 
+    def all_gather_single(self, output, tensor, opts=None):
+        return self.allgather([list(output.view(self.size(), *tensor.shape))], [tensor], opts)
+
+    def all_gather_single_coalesced(self, outputs, tensors, opts=None):
+        return [self.all_gather_single(*pair, opts) for pair in zip(outputs, tensors, strict=True)][-1]
+
+    def reduce_scatter_single(self, output, tensor, opts):
+        summed, options = tensor.clone(), dist.AllreduceOptions()
+        options.reduceOp, options.asyncOp = opts.reduceOp, opts.asyncOp
+        work = self.allreduce([summed], options)
+        output.copy_(summed.view(self.size(), *output.shape)[self.rank()])
+        return work
+
+    # Their names up to torch 2.12.
+    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+
     def barrier(self, opts=None):
         return self._gloo.barrier()
 

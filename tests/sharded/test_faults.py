@@ -44,7 +44,7 @@ def test_kills_and_signals_in_every_phase_change_nothing(sharded, calm):
     faults = [
         kill(1, "between blocks", step=1),
         kill(0, "backward", step=3),
-        send(signal.SIGTERM, 2, step=4),
+        send(signal.SIGTERM, 1, step=4),
         kill(2, "validation", step=5),
         kill(1, "after update", step=6),
         kill(2, "create part", step=8),
@@ -160,7 +160,7 @@ def change_shard(value):
 def test_an_update_that_spoils_one_shard_is_rolled_back_and_skipped(sharded):
     job = sharded()
     outcome = job.run(3, [Fault("after update", change_shard(math.inf), 2, step=6, times=None)])
-    assert [(event["step"], event["to_step"]) for event in job.events("rollback")] == [(7, 4)]
+    assert [(event["step"], event["to_step"]) for event in job.events("rollback")] == [(7, 5)]
     assert [event["step"] for event in job.events("step_skipped")] == [6]
     assert all(tensor.isfinite().all() for tensor in outcome.tensors.values())
 

@@ -62,7 +62,8 @@ def sharding(choose, **options):
 
 
 def on_cpu(model):
-    return fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    fully_shard(model.last, mesh=init_device_mesh("cpu", (2,)))
+    return model
 
 
 CASES = {
@@ -82,7 +83,7 @@ CASES = {
     "ZeRO": (with_method("configure_optimizers", with_zero), "fsdp", "shards the optimizer's state already"),
     "untied": (sharding(lambda model: model.tied), "fsdp", "has untied self.model.tied.weight"),
     "offloaded": (
-        sharding(lambda model: model, offload_policy=CPUOffloadPolicy(False)),
+        sharding(lambda model: model.last, offload_policy=CPUOffloadPolicy(False)),
         "fsdp",
         "CPUOffloadPolicy",
     ),

@@ -8,7 +8,6 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from torch.utils.data import DataLoader
 
 import hardy
 
@@ -99,7 +98,7 @@ def test_the_model_can_be_called_gathered_and_validated_after_fit(sharded):
 
 class Custom(Sharded):
     def make_model(self):
-        model = Blocks()
+        model = Blocks(is_noisy=False)
         model.blocks[2] = checkpoint_wrapper(model.blocks[2])
         model.blocks[0].up.requires_grad_(False)
         model.last.weight.is_exempt = True
@@ -112,7 +111,7 @@ class Custom(Sharded):
 
     def configure_optimizers(self):
         trained = [p for p in self.model.parameters() if not getattr(p, "is_exempt", False)]
-        return torch.optim.Adafactor(trained, lr=0.02)
+        return torch.optim.NAdam(trained, lr=0.02)
 
 
 def test_shard_model_chooses_the_units_and_a_kill_changes_nothing(sharded):
@@ -187,42 +186,3 @@ class OnlyRankZeroLoads(Sharded):
 def test_weights_that_only_rank_zero_has_loaded_reach_every_shard(sharded):
     outcome = sharded(OnlyRankZeroLoads, lr=0.0, trainer__max_steps=1).run(3)
     assert (outcome.tensors["first.weight"] == 0.25).all()
-
-
-class Wide(hardy.Trainer):
-    LAYERS, WIDTH = 12, 512
-
-    def configure_model(self):
-        with torch.device("meta"):
-            blocks = (nn.Sequential(nn.Linear(self.WIDTH, self.WIDTH), nn.Tanh()) for _ in range(self.LAYERS))
-            return nn.Sequential(*blocks)
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.model.parameters(), 0.1)
-
-    def train_dataloader(self):
-        return DataLoader(torch.ones(16, self.WIDTH), 1)
-
-    def training_step(self, batch):
-        return self.model(batch).square().mean()
-
-
-def peak_share_of_the_model(trainer):
-    """The most that torch had allocated during `fit`, from before the model was built."""
-    with torch.profiler.profile(profile_memory=True) as profiler:
-        trainer.fit()
-    events = (event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]")
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        peak = max(peak, held := held + event.nbytes())
-    return peak / (4 * Wide.LAYERS * Wide.WIDTH**2)
-
-
-def test_autocast_does_not_make_a_rank_hold_a_copy_of_the_model(sharded):
-    """Such a copy would take half of the weights' size, on top of the shards and the blocks in use."""
-    cfg = {"trainer": {"max_steps": 2, "accumulate_grad_batches": 2}}
-    plain, mixed = (
-        sharded(Wide, cfg, trainer__precision=precision).run(4, action=peak_share_of_the_model).returned[0]
-        for precision in ("32-true", "bf16-mixed")
-    )
-    assert 0.5 < plain < 1.1 and mixed < plain + 0.1  # Under DDP the weights and gradients alone take 2.

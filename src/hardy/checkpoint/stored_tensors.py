@@ -34,7 +34,7 @@ def in_checkpoint(checkpoint: Checkpoint, tree: dict[str, Any]) -> dict[str, Sto
 
 
 def in_safetensors(file: Folder) -> dict[str, StoredTensor]:
-    """For a remote file, which the safetensors package can only take whole."""
+    """The safetensors package would read a remote file whole, and map far more of a local one than a rank needs."""
     with io.BufferedReader(file.open(read_ahead=False)) as stream:
         length = int.from_bytes(stream.read(8), "little")
         header = json.loads(stream.read(min(length, file.size() or 0)))

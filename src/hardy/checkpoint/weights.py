@@ -48,7 +48,7 @@ def _model_state(checkpoint: Checkpoint, lazily: bool, attribute: str = "model")
 
 
 def read_weights(location: str, lazily: bool = False) -> dict[str, Weight]:
-    """With `lazily` they stay in their files, mapped or not, wherever the format allows that."""
+    """With `lazily` they stay in their files, wherever the format allows that."""
     file = open_folder(location)
     is_in_checkpoint = file.name == manifest.NAME or (
         file.name.startswith("part-") and file.parent.size(manifest.NAME)
@@ -93,9 +93,13 @@ def _explaining_damage(source: str) -> Iterator[None]:
 def _read_file(file: Folder, lazily: bool) -> Any:
     try:
         if file.name.endswith(".safetensors"):
-            if file.is_local:
-                return safetensors.torch.load_file(file.path)
-            return in_safetensors(file) if lazily else safetensors.torch.load(file.read(""))
+            if lazily:
+                return in_safetensors(file)
+            return (
+                safetensors.torch.load_file(file.path)
+                if file.is_local
+                else safetensors.torch.load(file.read(""))
+            )
         with file.open() as stream:
             placeholders = []
             if is_zip := zipfile.is_zipfile(stream):

@@ -109,7 +109,7 @@ class Writer:
         result = from_json(WriteResult, peers.broadcast("begun", to_json(result)))
         if result.is_saved:
             part, result = self._try(request, lambda: self._write_part(request))
-            reports = peers.gather("written", [to_json(result), part])
+            reports = peers.collect("written", [to_json(result), part])
             results = (from_json(WriteResult, theirs) for theirs, _ in reports)
             result = next((theirs for theirs in results if not theirs.is_saved), result)
             if is_first and result.is_saved:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import reduce
 from itertools import count
 from typing import Any, TypeVar
 
@@ -42,14 +43,18 @@ class FolderPeers(Peers):
         encode: Callable[[T], Any] = lambda value: value,
         decode: Callable[[Any], T] = lambda value: value,
     ) -> T:
+        values, name = self.collect(topic, encode(value)), f"{next(self._turns)}-merged"
+        if self.rank:
+            return decode(self._receive(name))
+        self._send(name, encode(merged := reduce(merge, map(decode, values))))
+        return merged
+
+    def collect(self, topic: str, value: T) -> list[T]:
         turn = next(self._turns)
         if self.rank:
-            self._send(f"{turn}-from-{self.rank}", encode(value))
-            return decode(self._receive(f"{turn}-merged"))
-        for rank in range(1, self.size):
-            value = merge(value, decode(self._receive(f"{turn}-from-{rank}")))
-        self._send(f"{turn}-merged", encode(value))
-        return value
+            self._send(f"{turn}-from-{self.rank}", value)
+            return []
+        return [value, *(self._receive(f"{turn}-from-{rank}") for rank in range(1, self.size))]
 
     def _send(self, name: str, value: Any) -> None:
         self._folder.write(name, json.dumps(value).encode(), sync=False)

@@ -16,6 +16,10 @@ def _same(value: Any) -> Any:
     return value
 
 
+def _by_rank(pairs: list[list[Any]]) -> list[Any]:
+    return [item for _, item in sorted(pairs, key=lambda pair: pair[0])]
+
+
 class Peers:
     """The other ranks, on one channel.
 
@@ -76,12 +80,7 @@ class Peers:
         def unpack(link: Link, message: list[Any]) -> _Message:
             if _REQUEST in (topic, message[0]):
                 return message[0], message[1]
-            if message[0] != topic:
-                raise Failed(
-                    f"Rank {link.rank} called a different collective from rank {self.rank}: '{message[0]}' instead "
-                    f"of '{topic}'. Give all ranks the same config, loaders and optimizers."
-                )
-            return topic, decode(message[1])
+            return topic, decode(self._checked(topic, link, message))
 
         def combine(first: _Message, second: _Message) -> _Message:
             if _REQUEST in (first[0], second[0]):
@@ -101,10 +100,27 @@ class Peers:
             child.send(pack(own))
         return own
 
+    def _checked(self, topic: str, link: Link, message: list[Any]) -> Any:
+        if message[0] != topic:
+            raise Failed(
+                f"Rank {link.rank} called a different collective from rank {self.rank}: '{message[0]}' instead of "
+                f"'{topic}'. Give all ranks the same config, loaders and optimizers."
+            )
+        return message[1]
+
+    def collect(self, topic: str, value: T) -> list[T]:
+        """On rank 0 every rank's value, by rank. The others get none, and do not wait. It serves no request."""
+        pairs = [[self.rank, value]]
+        for link in (*self._children, *([self._partner] if self._partner and not self.rank else [])):
+            pairs += self._checked(topic, link, link.receive())
+        if self._parent is not None:
+            self._parent.send([topic, pairs])
+            return []
+        return _by_rank(pairs)
+
     def gather(self, topic: str, value: T) -> list[T]:
         """Every rank's value, by rank."""
-        pairs: list[list[Any]] = self.reduce(topic, [[self.rank, value]], lambda a, b: a + b)
-        return [item for _, item in sorted(pairs, key=lambda pair: pair[0])]
+        return _by_rank(self.reduce(topic, [[self.rank, value]], lambda a, b: a + b))
 
     def broadcast(self, topic: str, value: T) -> T:
         """Rank 0's value."""

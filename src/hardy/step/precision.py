@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from hardy.batches import map_batch
+from hardy.fsdp_compat import is_dtensor
 from hardy.state.metrics import find_metrics
 from hardy.transfers import Uploader
 
@@ -27,8 +28,14 @@ class Precision:
         self._scaler: torch.amp.GradScaler | None = getattr(self._plugin, "scaler", None)
 
     def place(self, module: torch.nn.Module) -> None:
+        # `to` drops what the user has noted on a sharded parameter, even if it has nothing to move.
+        notes = [
+            (parameter, dict(vars(parameter))) for parameter in module.parameters() if is_dtensor(parameter)
+        ]
         self.convert(module)
         module.to(self._device)
+        for parameter, noted in notes:
+            vars(parameter).update(noted)
 
     def convert(self, module: torch.nn.Module) -> None:
         # In 16 bits a metric's sums would soon stop growing.
