@@ -51,7 +51,11 @@ RULES = [
 FIRST_SHARDED_SEED = 1000
 SHARDINGS = {"3 shards": (3, 3), "4 shards": (4, 4), "2 replicas of 2 shards": (4, 2)}
 """The ranks and the shard size."""
-NOT_SHARDABLE = {("optimizer", "ZeroRedundancyOptimizer"), ("features", "sparse embedding")}
+NOT_SHARDED = {
+    ("optimizer", "ZeroRedundancyOptimizer"),
+    ("features", "sparse embedding"),
+    ("precision", "bf16-true"),  # On the CPU, torch rounds an element's update by its place in the tensor.
+}
 
 
 class Combination(make_dataclass("Rows", ["seed", *DIMENSIONS, "features", "shard_size"], frozen=True)):
@@ -92,7 +96,7 @@ ALL_ROWS = {
 
 def generate(seed):
     """Each choice has a generator of its own, so that a new dimension leaves the others as they were."""
-    chosen, refused = {}, NOT_SHARDABLE if seed >= FIRST_SHARDED_SEED else ()
+    chosen, refused = {}, NOT_SHARDED if seed >= FIRST_SHARDED_SEED else ()
     for name, table in DIMENSIONS.items():
         limits = [allowed for first, rows, then, allowed in RULES if then == name and chosen[first] in rows]
         candidates = [row for row in table if all(row in allowed for allowed in limits)]

@@ -25,12 +25,14 @@ from harness import Fault, send
 from sharded.tools import IMPORTS
 
 QUICK_SEEDS = [1, 4, 6, 7, 14, 16, 21, 23, 34, 48, 98, 238, 259, 294, 313]
+SHARDED_SEEDS = [1001, 1003, 1029, 1062, 1109, 1110]
+"""They have every feature, precision, optimizer, kind of clipping and sharding between them."""
 METRICS = ["train/loss", "lr", "train/metric", "val/loss", "val/errors", "val/metric"]
 
 
 def chosen_seeds():
     if not (wanted := os.environ.get("HARDY_DIFFERENTIAL")):
-        return QUICK_SEEDS
+        return QUICK_SEEDS + SHARDED_SEEDS
     first, _, stop = wanted.partition(":")
     return range(int(first), int(stop)) if stop else [int(seed) for seed in wanted.split(",")]
 

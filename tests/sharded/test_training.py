@@ -23,6 +23,18 @@ def test_the_weights_and_metrics_are_those_of_ddp(sharded, ranks, changes):
     assert "WARNING" not in ours.log and "Warning" not in ours.log
 
 
+def test_in_true_bf16_the_loss_follows_that_of_ddp(sharded):
+    ours, theirs = (
+        sharded(trainer__precision="bf16-true", trainer__max_steps=4, **each) for each in ({}, DDP)
+    )
+    assert {tensor.dtype for tensor in ours.run(3).tensors.values()} == {torch.bfloat16, torch.int64}
+    theirs.run(3)
+    for name in ("train/loss", "train/grad_norm"):
+        assert ours.metric(name) == pytest.approx(
+            theirs.metric(name), rel=4 * torch.finfo(torch.bfloat16).eps
+        )
+
+
 class Wayward(Blocks):
     """Each rank runs other blocks, and as often as its batch says."""
 

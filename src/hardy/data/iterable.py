@@ -96,6 +96,11 @@ class IterableSource:
         )
 
     @property
+    def has_ended(self) -> bool:
+        """Whether the position is at the end of an epoch, so that a resumed run reads none of it."""
+        return bool(self.position) and all(lane["has_ended"] for lane in self.position["lanes"])
+
+    @property
     def lacks_base_seed(self) -> bool:
         """Whether the first release saved the position."""
         return bool(self.position) and "has_base_seed" not in self.position

@@ -136,7 +136,8 @@ class DataCheck:
 
     def _check_stream(self, source: IterableSource) -> None:
         progress = self._progress
-        self._report_any_lost_workers(progress.step)
+        has_ended = any(self._peers.gather("ended", source.has_ended))  # Then new workers would miss a pass.
+        self._report_any_lost_workers(progress.step, is_first_pass=not (progress.epoch or has_ended))
         if not self._peers.broadcast("release", source.lacks_base_seed):
             return
         depends = self._peers.run_on_all(
@@ -165,13 +166,13 @@ class DataCheck:
             self._conclude(step)
         if isinstance(self._source, IterableSource) and self._source.has_changed:
             self._source.has_changed = False
-            if not self._report_any_lost_workers(step):
+            if not self._report_any_lost_workers(step, is_first_pass=not self._progress.epoch):
                 self._report(["the stream"], step)
 
-    def _report_any_lost_workers(self, step: int) -> bool:
-        """Call it when a stream is read again. In the first epoch, new workers are as good as the old."""
+    def _report_any_lost_workers(self, step: int, is_first_pass: bool) -> bool:
+        """Call it when a stream is read again. In the first pass, new workers are as good as the old."""
         dataset = self._loader.dataset
-        if not (self._progress.epoch and isinstance(dataset, WrappedLoader) and dataset.persistent):
+        if is_first_pass or not (isinstance(dataset, WrappedLoader) and dataset.persistent):
             return False
         with self._state.lock:
             self._progress.mark_inexact("the loader's own persistent workers were started again", step)

@@ -1,6 +1,6 @@
 """Driving FSDP through one try at a step, with all ranks or on one alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -69,7 +69,7 @@ class FSDPReducer(_Passes):
         # Over all ranks, so that the replicas cannot round it differently.
         self._gpu.mark_collective()
         dist.all_reduce(total := sharded + whole, group=self._group)
-        return total.sqrt().float().reshape(())
+        return total.sqrt().to(_norm_type(parameters)).reshape(())
 
     def after_sync(self) -> None:
         self._gpu.clear_marks()
@@ -94,10 +94,18 @@ class ProbeReducer(_Passes):
         return _sum_of_squares(tensors, tensors[0].device).sqrt().reshape(()) if tensors else 0.0
 
 
+def _norm_type(tensors: Sequence[torch.Tensor]) -> torch.dtype:
+    """fp16's range is too small for a norm."""
+    return torch.float64 if any(tensor.dtype is torch.float64 for tensor in tensors) else torch.float32
+
+
 def _sum_of_squares(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
     tensors = [tensor for tensor in tensors if tensor.numel()]
     if not tensors:
         return torch.zeros(1, dtype=torch.float64, device=device)
-    # fp16's range is too small for a norm.
-    dtype = torch.float64 if any(tensor.dtype is torch.float64 for tensor in tensors) else torch.float32
-    return torch.stack(compat.foreach_norm(tensors, 2, dtype)).double().square().sum(0, keepdim=True)
+    return (
+        torch.stack(compat.foreach_norm(tensors, 2, _norm_type(tensors)))
+        .double()
+        .square()
+        .sum(0, keepdim=True)
+    )
