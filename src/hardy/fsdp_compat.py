@@ -10,6 +10,9 @@ from torch import nn
 OLDEST = (2, 9)
 """The first torch that lets its caller launch FSDP's collectives."""
 
+FSDP_ATTRIBUTES = "__composable_api"
+"""How the names begin that `fully_shard` adds to a module. They differ in every process."""
+
 all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 

@@ -160,6 +160,9 @@ class Stream:
     def wait_stream(self, other):
         self.wait_event(other.record_event())
 
+    def is_capturing(self):
+        return False
+
     def query(self):
         return self.record_event().query()
 

@@ -148,8 +148,9 @@ def test_the_sharded_example_survives_a_kill_and_a_lost_rank_and_its_export_load
 
     longer = killed.run(2, trainer__max_steps=30)
     assert longer.result["metrics"]["val/loss"] < 4  # Guessing scores 5.55.
-    assert main(["export", killed.run_dir, "-o", f"{killed.run_dir}/model/model.safetensors"]) == 0
-    [loaded] = job.attempt(action=lambda _: weights_in(f"{killed.run_dir}/model")).returned
+    folder = f"{killed.run_dir}/model"
+    assert main(["export", killed.run_dir, "-o", f"{folder}/model.safetensors"]) == 0
+    [loaded] = job.attempt(action=lambda _: weights_in(folder)).returned
     torch.testing.assert_close(dict(loaded), longer.tensors, rtol=0, atol=0)
 
 

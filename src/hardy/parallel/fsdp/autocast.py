@@ -34,7 +34,7 @@ def _pack(tensor: torch.Tensor) -> _Saved:
     source = compat.cast_leaf_of(tensor)
     if type(source) is nn.Parameter and source.device == tensor.device:
         return partial(
-            _cast_again, source, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+            _cast_again, source, tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset())
         )
     return partial(_unchanged, tensor.detach(), compat.version_of(tensor))
 

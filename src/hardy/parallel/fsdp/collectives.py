@@ -135,8 +135,8 @@ class Collectives:
         group = self._groups[number]
         if kind != _REDUCE and details[1] != self._count_changes(number):
             raise UsageError(
-                f"Another rank has called the model, and rank {self._peers.rank}, which has not, had already gone on to "
-                "change its shard of the weights. In a hook, change the weights first, or call the model on all ranks."
+                f"Another rank has called the model alone, when rank {self._peers.rank} had already changed its shard "
+                "of the weights. In a hook, change the weights first, or call the model on all ranks."
             )
         self._activity.tick()
         with self._counting():

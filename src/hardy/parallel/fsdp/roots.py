@@ -33,8 +33,8 @@ class Root:
         for group in self.groups:
             group.keep_state_dict_from_resharding()
         for part in _outside_blocks(module) if self._own else ():
-            part.register_forward_pre_hook(self._before_call, prepend=True)
-            part.register_forward_hook(self._after_call, always_call=True)
+            part.register_forward_pre_hook(torch.compiler.disable(self._before_call), prepend=True)
+            part.register_forward_hook(torch.compiler.disable(self._after_call), always_call=True)
 
     def begin_step(self) -> None:
         """Gather the parameters until `release`, since a step may use them outside any module's call."""
@@ -75,12 +75,10 @@ class Root:
     def _read_versions(self) -> list[int]:
         return [compat.version_of(whole) for group in self._own for whole, _ in group.gathered()]
 
-    @torch.compiler.disable
     def _before_call(self, part: nn.Module, inputs: object) -> None:
         if self._gather():
             self._caller = part
 
-    @torch.compiler.disable
     def _after_call(self, part: nn.Module, inputs: object, output: object) -> None:
         if self._caller is part:
             self._caller, results = None, list(tensors_in(output))
