@@ -24,6 +24,8 @@ class Hook(StrEnum):
     # These are for hardy's own tools, such as the drill, and are never looked up on a trainer.
     SETUP = "setup"
     """Gets the run's context, its state registry, its saver and the training DataLoader."""
+    VALIDATION_START = "validation_start"
+    """In eval mode, on every rank, whether it will get a batch or not."""
     STEP_START = "step_start"
     BATCH_LOADED = "batch_loaded"
     """Gets the batch and what was loaded, on every try."""

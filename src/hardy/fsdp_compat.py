@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,10 @@ FSDP_ATTRIBUTES = "__composable_api"
 
 all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+_managed: WeakValueDictionary[int, Any] = WeakValueDictionary()
+"""FSDP's record of each shard, by the shard's identity. It has its own reference to the memory."""
 
 
 def is_dtensor(value: object) -> bool:
@@ -39,6 +44,26 @@ def own_block(tensor: Any) -> tuple[list[int], list[int]]:
         return [0] * tensor.dim(), list(tensor.shape)
     [chunk] = tensor.__create_chunk_list__()
     return list(chunk.offsets), list(chunk.sizes)
+
+
+def make_data_assignable(groups: "list[ParameterGroup]") -> None:
+    """torch silently ignores `dtensor.data = value`, which is how many moving averages are written."""
+    from torch.distributed.tensor import DTensor
+
+    _managed.update({id(own.sharded_param): own for group in groups for own in group._parameters})
+    DTensor.data = property(vars(torch._C.TensorBase)["data"].__get__, _assign_data)  # type: ignore[assignment]
+
+
+@torch.no_grad()
+def _assign_data(tensor: Any, value: Any) -> None:
+    if not is_dtensor(value) or (value.shape, value.dtype) != (tensor.shape, tensor.dtype):
+        raise RuntimeError("The data of a sharded tensor can be set only to a DTensor of its shape and type.")
+    own = value.redistribute(tensor.device_mesh, tensor.placements)._local_tensor
+    if (record := _managed.get(id(tensor))) is not None and record.sharded_param is tensor:
+        record._sharded_param_data = padded = torch.zeros_like(record._sharded_param_data)
+        own = padded[: own.numel()].view(own.shape).copy_(own)
+    tensor._local_tensor = own
+    torch.autograd.graph.increment_version(tensor)
 
 
 def is_unit(module: nn.Module) -> bool:

@@ -36,16 +36,23 @@ def make_trainer(cfg):
             self.seen.update(batch["y"])
             self.log("seen", self.seen, on_step=False, on_epoch=True)
             for average, weight in zip(self.ema.parameters(), self.net.parameters(), strict=True):
-                average.lerp_(weight.detach(), 0.5)
+                average.data = 0.5 * average.data + 0.5 * weight.data
+
+        def swap(self):
+            for average, weight in zip(self.ema.parameters(), self.net.parameters(), strict=True):
+                average.data, weight.data = weight.data, average.data
+
+        on_validation_start = on_validation_end = swap
 
         def validation_step(self, batch):
-            self.log("val_loss", (self.ema(batch["x"]) - batch["y"]).square().mean())
+            self.log("val_loss", (self.net(batch["x"]) - batch["y"]).square().mean())
 
         def configure_optimizers(self):
             return torch.optim.AdamW([self.offset, *self.net.parameters()], lr=0.01)
 
     # In the last step of an epoch, one rank has no batch, and so no call of on_train_batch_end.
-    loaders = {"train_dataloaders": DataLoader(Samples(50), 4), "val_dataloaders": DataLoader(Samples(7), 3)}
+    # Nor has it one in a validation.
+    loaders = {"train_dataloaders": DataLoader(Samples(50), 4), "val_dataloaders": DataLoader(Samples(5), 3)}
     return LightningTrainer(cfg, Module, **loaders)
 
 

@@ -49,6 +49,11 @@ def clamping(self, batch):
     return Sharded.training_step(self, batch)
 
 
+def clamping_data(self, batch):
+    self.model.first.weight.data.clamp_(-0.01, 0.01)
+    return Sharded.training_step(self, batch)
+
+
 def sampling_first(self):
     if self.rank == 0:
         self.ema(torch.ones(2, 2, 4))
@@ -67,6 +72,11 @@ def on_cpu(model):
 
 
 CASES = {
+    "data changed while gathered": (
+        with_method("training_step", clamping_data),
+        "fsdp",
+        "while it was gathered",
+    ),
     "torn weights": (with_method("on_after_update", sampling_first), "fsdp", "change the weights first"),
     "sharded without the setting": (returning(on_cpu), "ddp", "set trainer.strategy=fsdp"),
     "sharded too early": (returning(on_cpu), "fsdp", "in shard_model(self, mesh)"),

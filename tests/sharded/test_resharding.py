@@ -1,18 +1,22 @@
 """A checkpoint resumes under any division of the model, and each rank handles only its own part."""
 
 import json
+import math
+import os
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from checkpoint.tools import fields_of, sealed
+from checkpoint.tools import fields_of, flip_bit, sealed
 from compatibility.program_v1 import CONFIG, Program
 from harness import rank, send
 from safetensors.torch import load_file
 from sharded.tools import HSDP, Blocks, Sharded, assert_close, starts
 from torch.distributed.tensor import DTensor
+from xxhash import xxh3_128_hexdigest
 
 from hardy.checkpoint import integrity
 from hardy.cli import main
@@ -92,10 +96,12 @@ def test_a_run_of_the_first_release_resumes_sharded(jobs):
 
 def bytes_read(trainer):
     sizes, checksum = [], integrity._checksum
-    integrity._checksum = lambda stream, start, size, *rest: (
-        start and sizes.append(size),
-        checksum(stream, start, size, *rest),
-    )[1]
+
+    def counting(stream, start, size, *args, **options):
+        sizes.append(size if start else 0)  # Not the headers.
+        return checksum(stream, start, size, *args, **options)
+
+    integrity._checksum = counting
     trainer.fit()
     own = [p.to_local() for p in trainer.model.parameters() if isinstance(p, DTensor)]
     return sum(sizes), sum(tensor.nbytes for tensor in own)
@@ -109,6 +115,40 @@ def test_each_rank_writes_and_reads_only_its_own_part(sharded):
     whole = sum(tensor.nbytes for key, tensor in files[0].items() if key not in files[1])
     for read, own in job.run(3, action=bytes_read).returned:
         assert read == whole + 4 * own  # The weights, their average and AdamW's two moments.
+
+
+def garble_reads(times):
+    """Between the storage and rank 3, in bytes that another rank checks."""
+    read, left = integrity.SliceReader.read_unchecked, [times]
+
+    def garbled(self, part, into, skip):
+        checksum = read(self, part, into, skip)
+        if os.environ["RANK"] == "3" and left[0] > 0:
+            into[0], left[0] = into[0] ^ 1, left[0] - 1
+            return xxh3_128_hexdigest(into)
+        return checksum
+
+    integrity.SliceReader.read_unchecked = garbled
+
+
+def test_the_ranks_share_the_checking_of_a_checkpoint_that_is_not_sharded(sharded):
+    job = sharded(trainer__max_steps=2, quiet=True)
+    saved = job.run(1).tensors
+    [file] = job.checkpoints[-1].glob("*.safetensors")
+    size = sum(tensor.nbytes for tensor in load_file(file).values())
+    assert (
+        sum(read for read, _ in job.run(4, action=bytes_read).returned) < 2.3 * size
+    )  # Not once for each rank.
+
+    torch.testing.assert_close(job.run(4, before=partial(garble_reads, 1)).tensors, saved, rtol=0, atol=0)
+    source = {"trainer.resume_from": str(file.parent), "trainer.max_steps": 2, "quiet": True}
+    outcome = sharded(**source).attempt(4, before=partial(garble_reads, math.inf))
+    assert outcome.code == 1 and "other bytes each time" in outcome.log
+    flip_bit(file, "model.first.weight")
+    outcome = sharded(**source).attempt(4)
+    assert (
+        outcome.code == 1 and "'model.first.weight' in part-00000.safetensors does not match" in outcome.log
+    )
 
 
 @pytest.fixture

@@ -1,9 +1,11 @@
 """Reading a checkpoint's bytes against their checksums. This needs no torch."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing
+from functools import partial
+from itertools import pairwise
 from typing import Any, TypeVar
 
 from xxhash import xxh3_128
@@ -19,12 +21,44 @@ CHUNK = 1 << 20
 _BYTES_PER_THREAD = 32 << 20
 _MOST_THREADS = 4
 
-SliceReader = Callable[[str, Slice, memoryview, int], None]
-"""Checks a slice of the named tensor. Its bytes from the given one on go into the memory, as many as fit."""
 _NOWHERE = memoryview(bytearray())
 
 Job = TypeVar("Job", bound=tuple[str, Slice] | tuple[str, Slice, Any, Any])
 """It begins with a tensor's key and one of its slices."""
+
+
+class SliceReader:
+    """For one thread. It holds one file open at a time."""
+
+    def __init__(self, contents: Manifest, open_file: Callable[[str], io.RawIOBase]) -> None:
+        self._tensors, self._open_file = contents.tensors, open_file
+        self._streams: dict[str, io.RawIOBase] = {}
+
+    def read(self, key: str, part: Slice, into: memoryview = _NOWHERE, skip: int = 0) -> None:
+        """Check the slice. Its bytes from `skip` on go into the memory, as many as fit."""
+        size = self._tensors[key].bytes_of(part)
+        _require(_checksum(self._stream(part), part.start, size, into, skip), key, part)
+
+    def read_unchecked(self, part: Slice, into: memoryview, skip: int) -> str:
+        """Read only those bytes of the slice, and return their checksum."""
+        return _checksum(self._stream(part), part.start + skip, len(into), into)
+
+    def check_in_pieces(self, key: str, part: Slice, edges: Sequence[int]) -> list[str]:
+        """Check the slice, and return the checksum of each piece between two of these bytes in it."""
+        whole, stream = xxh3_128(), self._stream(part)
+        pieces = [_checksum(stream, part.start + a, b - a, also=whole) for a, b in pairwise(edges)]
+        _require(whole.hexdigest(), key, part)
+        return pieces
+
+    def close(self) -> None:
+        while self._streams:
+            self._streams.popitem()[1].close()
+
+    def _stream(self, part: Slice) -> io.RawIOBase:
+        if part.file not in self._streams:
+            self.close()
+            self._streams[part.file] = self._open_file(part.file)
+        return self._streams[part.file]
 
 
 class Contents:
@@ -52,7 +86,7 @@ class Contents:
             if size != file.size:
                 raise DamagedCheckpoint(f"{name} has {size} bytes, not {file.size}")
             with self._open(name, read_ahead=False) as stream:
-                if _checksum(stream, 0, file.header_size, _NOWHERE, 0) != file.header_checksum:
+                if _checksum(stream, 0, file.header_size) != file.header_checksum:
                     raise DamagedCheckpoint(f"the header of {name} does not match its checksum")
             self._checked.add(name)
 
@@ -72,8 +106,8 @@ class Contents:
     def verify(self) -> None:
         """Read everything, and keep nothing."""
 
-        def check(job: tuple[str, Slice], read: SliceReader) -> None:
-            read(*job, _NOWHERE, 0)
+        def check(job: tuple[str, Slice], reader: SliceReader) -> None:
+            reader.read(*job)
 
         self.check_files()
         self.for_each(
@@ -90,9 +124,9 @@ class Contents:
         """
 
         def work_through(stretch: list[Job]) -> None:
-            with self.reading() as read:
+            with self.reading() as reader:
                 for job in stretch:
-                    action(job, read)
+                    action(job, reader)
 
         ordered = sorted(jobs, key=lambda job: (job[1].file, job[1].start))
         sizes = [self.manifest.tensors[job[0]].bytes_of(job[1]) for job in ordered]
@@ -107,27 +141,8 @@ class Contents:
         with ThreadPoolExecutor(threads, "hardy-load") as pool:
             list(pool.map(work_through, stretches))
 
-    @contextmanager
-    def reading(self, *, read_ahead: bool = True) -> Iterator[SliceReader]:
-        """A function that reads slices, for one thread. It holds one file open at a time."""
-        streams: dict[str, io.RawIOBase] = {}
-
-        def close() -> None:
-            while streams:
-                streams.popitem()[1].close()
-
-        def read(key: str, part: Slice, into: memoryview, skip: int) -> None:
-            if part.file not in streams:
-                close()
-                streams[part.file] = self._open(part.file, read_ahead=read_ahead)
-            size = self.manifest.tensors[key].bytes_of(part)
-            if _checksum(streams[part.file], part.start, size, into, skip) != part.checksum:
-                raise DamagedCheckpoint(f"'{key[:200]}' in {part.file} does not match its checksum")
-
-        try:
-            yield read
-        finally:
-            close()
+    def reading(self, *, read_ahead: bool = True) -> "closing[SliceReader]":
+        return closing(SliceReader(self.manifest, partial(self._open, read_ahead=read_ahead)))
 
     def _open(self, name: str, *, read_ahead: bool = True) -> io.RawIOBase:
         try:
@@ -136,7 +151,19 @@ class Contents:
             raise DamagedCheckpoint(f"{name} is missing") from None
 
 
-def _checksum(stream: io.RawIOBase, start: int, size: int, into: memoryview, skip: int) -> str:
+def _require(checksum: str, key: str, part: Slice) -> None:
+    if checksum != part.checksum:
+        raise DamagedCheckpoint(f"'{key[:200]}' in {part.file} does not match its checksum")
+
+
+def _checksum(
+    stream: io.RawIOBase,
+    start: int,
+    size: int,
+    into: memoryview = _NOWHERE,
+    skip: int = 0,
+    also: xxh3_128 | None = None,
+) -> str:
     checksum, done = xxh3_128(), 0
     scratch = memoryview(bytearray(min(size - len(into), CHUNK)))
     stream.seek(start)
@@ -146,5 +173,7 @@ def _checksum(stream: io.RawIOBase, start: int, size: int, into: memoryview, ski
         if not (count := stream.readinto(chunk)):
             break
         checksum.update(chunk[:count])
+        if also is not None:
+            also.update(chunk[:count])
         done += count
     return checksum.hexdigest() if done == size else "cut short"

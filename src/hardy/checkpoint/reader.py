@@ -1,16 +1,20 @@
 """Loading a checkpoint's tensors and state. Every byte is checked as it is read."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
 from hardy.checkpoint.integrity import Contents, SliceReader
-from hardy.checkpoint.manifest import Slice
+from hardy.checkpoint.manifest import Manifest, Slice
+from hardy.checkpoint.shared_checks import SharedChecks, is_worth_sharing
 from hardy.checkpoint.tensor_files import raw_bytes
 from hardy.errors import DamagedCheckpoint
 from hardy.fsdp_compat import is_dtensor, local_of, own_block
+from hardy.rundir.storage import Folder
 from hardy.state import codec
+from hardy.state.shards import block_of
 from hardy.state.source import tensor_keys
 from hardy.tensors import block_at
 from hardy.transfers import use_device
@@ -29,6 +33,11 @@ class _Read(NamedTuple):
 
 class Checkpoint(Contents):
     """A checkpoint folder as a `StateSource`."""
+
+    def __init__(self, folder: Folder, known: Manifest | None = None) -> None:
+        super().__init__(folder, known)
+        self.shared_checks = SharedChecks()
+        """Ranks that have loaded DTensors must compare its `remainder`."""
 
     def __str__(self) -> str:
         return str(self.folder)
@@ -62,9 +71,15 @@ class Checkpoint(Contents):
         ]
         self.check_files({read.part.file for read in reads})
 
-        def fill(read: _Read, read_slice: SliceReader) -> None:
+        blocks = {key: block_of(tensor) for key, tensor in found.items() if is_dtensor(tensor)}
+
+        def fill(read: _Read, reader: SliceReader) -> None:
             use_device(device)
-            _fill(read, read_slice)
+            if (block := blocks.get(read.key)) and is_worth_sharing(read.part, block):
+                with _as_bytes(read.into) as memory:
+                    self.shared_checks.read(reader, read.key, read.part, block, memory)
+            else:
+                _fill(read, reader)
 
         if device.type == "cuda":  # The threads copy on the default stream, which may not be the caller's.
             torch.cuda.synchronize(device)
@@ -76,9 +91,9 @@ class Checkpoint(Contents):
         block = torch.empty(shape, dtype=self.dtype_of(key), device=_CPU)
         reads = list(self._plan(key, block, offset))
         self.check_files({read.part.file for read in reads})
-        with self.reading(read_ahead=False) as read_slice:
+        with self.reading(read_ahead=False) as reader:
             for read in reads:
-                _fill(read, read_slice)
+                _fill(read, reader)
         return block
 
     def _target(self, key: str, given: torch.Tensor | None, device: torch.device) -> torch.Tensor:
@@ -125,15 +140,21 @@ def _overlaps(
             yield _Read(key, parts[item.storage_index.index or 0], item.storage_offsets, into)
 
 
-def _fill(read: _Read, read_slice: SliceReader) -> None:
+def _fill(read: _Read, reader: SliceReader) -> None:
     key, part, offset, into = read
-    if list(into.shape[1:]) != part.shape[1:]:  # It is not one stretch of the slice's bytes.
-        whole = torch.empty(part.shape, dtype=into.dtype, device=_CPU)
-        read_slice(key, part, raw_bytes(whole), 0)
+    if list(into.shape[1:]) == part.shape[1:]:
+        with _as_bytes(into) as memory:
+            reader.read(key, part, memory, offset[0] * into[0].nbytes if any(offset) else 0)
+    else:  # It is not one stretch of the slice's bytes.
+        reader.read(key, part, raw_bytes(whole := torch.empty(part.shape, dtype=into.dtype, device=_CPU)))
         into.copy_(block_at(whole, offset, into.shape))
-        return
-    is_direct = into.is_cpu and into.is_contiguous() and not into.is_neg()
-    buffer = into if is_direct else torch.empty(into.shape, dtype=into.dtype, device=_CPU)
-    read_slice(key, part, raw_bytes(buffer), offset[0] * into[0].nbytes if any(offset) else 0)
+
+
+@contextmanager
+def _as_bytes(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """Memory whose contents end up in the tensor: its own, if that can be."""
+    is_direct = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg()
+    buffer = tensor if is_direct else torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
+    yield raw_bytes(buffer)
     if not is_direct:
-        into.copy_(buffer)
+        tensor.copy_(buffer)

@@ -180,6 +180,7 @@ def make_evaluator(
         view=spec.view,
         classify=spec.classify_error,
         skip_log=skip_log,
+        callbacks=spec.callbacks,
     )
 
 

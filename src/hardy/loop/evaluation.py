@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from hardy import seeds
+from hardy.callbacks import Callbacks, Hook
 from hardy.data.batch import Batch, BatchSource, MicroBatch, plain_index
 from hardy.distributed.context import RunContext
 from hardy.errors import HardyError, StopTraining
@@ -76,6 +77,7 @@ class Evaluator:
         view: TrainerView,
         classify: Classifier,
         skip_log: SkipLog,
+        callbacks: Callbacks,
     ) -> None:
         self.sources = sources
         self._context, self._step, self._state, self._precision = context, step, state, precision
@@ -84,7 +86,7 @@ class Evaluator:
         self._fatal, self._waiting = fatal, Waiting(context, "The validation step", fatal.in_flight)
         self._unexplained: set[tuple[str, int]] = set()
         """The loader and turn of batches that were skipped. They are not searched again."""
-        self._has_begun = False
+        self._callbacks, self._has_begun = callbacks, False
         self._vote, self._usual_seconds = Vote(context), 0.0
         self._unrecorded = UnrecordedValues(context.recorder)
 
@@ -93,12 +95,22 @@ class Evaluator:
         result, self._has_begun = Evaluation(), False
         try:
             with self._state.eval_mode(), torch.no_grad():
+                self._call_start_hook()
                 for name, source in self.sources.items():
                     self._view.val_name = name.partition("/")[2] or None
                     self._run_loader(name, source, result, may_stop)
         finally:
             self._view.val_name = None
         return result
+
+    def _call_start_hook(self) -> None:
+        if self._callbacks.has(Hook.VALIDATION_START):
+            context, hook = self._context, Hook.VALIDATION_START
+            context.activity.enter(Phase.VALIDATION)
+            seeds.seed_all(seeds.derive(context.settings.seed, hook.value), context.device)
+            with self._state.weight_check.in_step:
+                self._callbacks.call(hook)
+            self._strategy.release()
 
     def _run_loader(
         self, name: str, source: BatchSource, result: Evaluation, may_stop: Callable[[], bool]

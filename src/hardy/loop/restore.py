@@ -1,6 +1,7 @@
 """Loading the newest checkpoint that every rank can read, and adapting the run to what has changed since."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -125,23 +126,28 @@ class Restorer:
         if self._meta.is_pending and self._meta.has_excluded and self._settings.init_from:
             self._from_weights(self._settings.init_from)  # No checkpoint has those, nor has the constructor.
         with self._state.lock:
-            read = self._peers.run_on_all("read", partial(self._read, open_source, where, is_own))
-            why = self._peers.reduce("damage", read if isinstance(read, str) else None, lambda a, b: a or b)
-            if why is None and not isinstance(read, str):
-                self._apply(*read, is_own)
-                self._initialise_the_rest(saved=read[0].state["attributes"])
-        return why
+            for _ in range(2):  # A bit may flip on the way to one rank, and only all together can tell.
+                read = self._peers.run_on_all("read", partial(self._read, open_source, where, is_own))
+                own = read if isinstance(read, str) else None
+                if (why := self._peers.reduce("damage", own, lambda a, b: a or b)) or isinstance(read, str):
+                    return why
+                checkpoint, loaded = read
+                if not self._peers.reduce("checked", checkpoint.shared_checks.remainder, operator.xor):
+                    self._apply(checkpoint.manifest, loaded, is_own)
+                    self._initialise_the_rest(saved=checkpoint.replicated["attributes"])
+                    return None
+        return "it gives other bytes each time that it is read"
 
     def _read(
         self, open_source: Callable[[], Checkpoint], where: str, is_own: bool
-    ) -> tuple[Manifest, LoadedState] | str:
+    ) -> tuple[Checkpoint, LoadedState] | str:
         """The state, or what is wrong with it."""
 
-        def read() -> tuple[Manifest, LoadedState]:
+        def read() -> tuple[Checkpoint, LoadedState]:
             checkpoint = open_source()
             if is_own and self._peers.rank == 0:
                 self._check_dataset_size(self._saved_layout(checkpoint.manifest))
-            return checkpoint.manifest, self._state.read(checkpoint)
+            return checkpoint, self._state.read(checkpoint)
 
         for _ in range(2):  # A bit may also flip on the way here.
             try:

@@ -72,7 +72,11 @@ def find_unsaved(attributes: Attributes, modules: Iterable[tuple[str, nn.Module]
     metrics = find_metrics(modules)
     for path, module in (pair for pair in modules if pair[0] not in metrics):
         for name, value in vars(module).items():
-            if name not in MODULE_INTERNALS and not name.startswith(FSDP_ATTRIBUTES) and id(value) not in saved:
+            if (
+                name not in MODULE_INTERNALS
+                and not name.startswith(FSDP_ATTRIBUTES)
+                and id(value) not in saved
+            ):
                 yield UnsavedValue(path, name, value)
         for name in compat.non_persistent_buffers_of(module):
             yield UnsavedValue(path, name, compat.buffers_of(module).get(name))

@@ -307,7 +307,7 @@ class LightningTrainer(Trainer):
         self.__log_state.await_monitors()
 
     def _begin_validation(self) -> None:
-        """Call the hooks that open a validation. A rank learns of one only with its first batch, if it gets any."""
+        """Call the hooks that open a validation. Unless it is sharded, a rank learns of one with its first batch."""
         if self.__lightning.stage != "validate":
             self.__log_state.reload_if_replaced()
             self.__lightning.stage, self._val_batches = "validate", {}
@@ -365,6 +365,8 @@ class LightningTrainer(Trainer):
         is_plain = type(self).on_before_update is LightningTrainer.on_before_update
         if is_plain and not any(defines(self.model, name) for name in _GRADIENT_HOOKS):
             del hooks[Hook.BEFORE_UPDATE]  # It costs a second vote.
+        if strategy.shards > 1:  # They may swap weights in, which all ranks must do, and not in a step.
+            hooks[Hook.VALIDATION_START] = self._begin_validation
         trains = self.__lightning.train_loader is not None or self._first_to_define("train_dataloader")
         loader = spec.train_dataloader if trains else None
         needs = _validation_needs(self.model)

@@ -1,5 +1,6 @@
 """The parameters outside the blocks: gathering them for whatever part of a model is called, and ending a pass."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,10 +9,10 @@ from torch import nn
 
 from hardy import compat, fsdp_compat
 from hardy.errors import UsageError
-from hardy.fsdp_compat import groups_of, is_unit
+from hardy.fsdp_compat import groups_of, is_unit, local_of, own_block
 from hardy.parallel.blocks import has_parameters
 from hardy.state.attributes import Attributes
-from hardy.tensors import tensors_in
+from hardy.tensors import block_at, is_equal, tensors_in
 
 
 class Root:
@@ -25,6 +26,8 @@ class Root:
         self.groups = list({id(g.shards[0]): g for unit in units for g in groups_of(unit)}.values())
         self._own = [group for group in groups_of(module) if not group.reshards_after_forward]
         self._versions: list[int] = []
+        self._turns = Counter[bool]()
+        """How often it was resharded, in training and otherwise."""
         self._caller: nn.Module | None = None
         """The part for whose call the parameters were gathered."""
         for unit in units:  # A sum, which a rank that sends zeros can take part in.
@@ -62,10 +65,12 @@ class Root:
         return True
 
     def _reshard(self) -> None:
-        before, self._versions, self._caller = self._versions, [], None
+        was_gathered = self._own and all(group.is_gathered for group in self._own)
+        has_changed = was_gathered and (self._versions != self._read_versions() or self._has_other_values())
+        self._caller = None
         self._module.set_reshard_after_backward(True, recurse=False)
         self._module.reshard()
-        if before and before != self._read_versions():
+        if has_changed:
             raise UsageError(
                 f"A parameter of self.{self.path} was changed in place while it was gathered, so the change is lost. "
                 "Under trainer.strategy=fsdp, change weights in a hook such as on_after_update, outside any call "
@@ -74,6 +79,16 @@ class Root:
 
     def _read_versions(self) -> list[int]:
         return [compat.version_of(whole) for group in self._own for whole, _ in group.gathered()]
+
+    def _has_other_values(self) -> bool:
+        """A change through `.data` has no version. Comparing waits for the device, so it is done ever more rarely."""
+        turn = self._turns[torch.is_grad_enabled()] = self._turns[torch.is_grad_enabled()] + 1
+        pairs = (pair for group in self._own for pair in group.gathered())
+        return turn.bit_count() == 1 and not all(
+            is_equal(block_at(whole.detach(), *own_block(shard)), local_of(shard).detach().to(whole.dtype))
+            for whole, shard in pairs
+            if local_of(shard).numel()
+        )
 
     def _before_call(self, part: nn.Module, inputs: object) -> None:
         if self._gather():

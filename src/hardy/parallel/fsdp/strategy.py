@@ -14,7 +14,7 @@ from hardy import compat
 from hardy.distributed.context import RunContext
 from hardy.distributed.gpu import GpuMonitor
 from hardy.errors import UsageError
-from hardy.fsdp_compat import is_dtensor, local_of
+from hardy.fsdp_compat import is_dtensor, local_of, make_data_assignable
 from hardy.parallel.ddp import DDPStrategy
 from hardy.parallel.fsdp.autocast import keeping_no_casts
 from hardy.parallel.fsdp.collectives import Collectives
@@ -55,7 +55,8 @@ class FSDPStrategy(DDPStrategy):
 
     def attach(self, attributes: Attributes) -> None:
         self._roots = find_roots(attributes)
-        self._collectives.intercept([group for root in self._roots for group in root.groups])
+        self._collectives.intercept(groups := [group for root in self._roots for group in root.groups])
+        make_data_assignable(groups)
 
     def check_optimizers(self, optimizers: list[Optimizer]) -> None:
         if any(map(is_zero, optimizers)):
