@@ -1,6 +1,7 @@
 """The private names of FSDP2 and DTensor that hardy needs. Importing this module imports neither."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -46,16 +47,9 @@ def own_block(tensor: Any) -> tuple[list[int], list[int]]:
     return list(chunk.offsets), list(chunk.sizes)
 
 
-def make_data_assignable(groups: "list[ParameterGroup]") -> None:
-    """torch silently ignores `dtensor.data = value`, which is how many moving averages are written."""
-    from torch.distributed.tensor import DTensor
-
-    _managed.update({id(own.sharded_param): own for group in groups for own in group._parameters})
-    DTensor.data = property(vars(torch._C.TensorBase)["data"].__get__, _assign_data)  # type: ignore[assignment]
-
-
 @torch.no_grad()
-def _assign_data(tensor: Any, value: Any) -> None:
+def assign_data(tensor: Any, value: Any) -> None:
+    """`dtensor.data = value`, which torch ignores, and which is how many moving averages are written."""
     if not is_dtensor(value) or (value.shape, value.dtype) != (tensor.shape, tensor.dtype):
         raise RuntimeError("The data of a sharded tensor can be set only to a DTensor of its shape and type.")
     own = value.redistribute(tensor.device_mesh, tensor.placements)._local_tensor
@@ -69,6 +63,19 @@ def _assign_data(tensor: Any, value: Any) -> None:
 def is_unit(module: nn.Module) -> bool:
     """Whether `fully_shard` was called on this very module."""
     return hasattr(type(module), "_get_fsdp_state")
+
+
+@contextmanager
+def with_plain_classes(module: nn.Module) -> Iterator[None]:
+    """`fully_shard` gives a module a subclass, and transformers looks some things up by a class's name."""
+    units = [(part, type(part)) for part in module.modules() if is_unit(part)]
+    for part, kind in units:
+        part.__class__ = kind.__bases__[-1]
+    try:
+        yield
+    finally:
+        for part, kind in units:
+            part.__class__ = kind
 
 
 class ParameterGroup:
@@ -132,6 +139,7 @@ class ParameterGroup:
             before_reduce()
             type(group).post_backward(group)
 
+        _managed.update({id(parameter.sharded_param): parameter for parameter in self._parameters})
         group._all_gather_comm, group._reduce_scatter_comm = gather, reduce
         group.post_backward = torch.compiler.disable(post_backward)
 
@@ -151,6 +159,15 @@ def shards_by_whole(module: nn.Module) -> dict[int, nn.Parameter]:
     """The shard for each whole parameter that may stand in for one, by the latter's identity."""
     groups = (group for part in module.modules() if is_unit(part) for group in groups_of(part))
     return {id(whole): shard for group in groups for whole, shard in group.gathered()}
+
+
+def claim_to_be_sharded(module: nn.Module, is_claimed: bool) -> None:
+    """With this flag, transformers' `generate` calls a collective for each token, to keep the ranks in step."""
+    vars(module)["_is_fsdp_managed_module"] = is_claimed
+
+
+def is_view(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value._base is not None
 
 
 def make_root(unit: Any) -> None:

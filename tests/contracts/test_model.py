@@ -374,3 +374,26 @@ def test_state_that_an_inner_module_carries_from_step_to_step_is_warned_of(jobs)
     trainer = type("Own", (Plain,), {"configure_model": lambda _: nn.Sequential(Recurrent(4, 4))})
     log = jobs(trainer, config(checkpoint={})).run().log
     assert log.count("WARNING") == log.count("WARNING: self.model.0.hidden has changed") == 1
+
+
+class Rebinding(hardy.Trainer):
+    def configure_model(self):
+        return nn.Linear(2, 1)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.model.parameters(), lr=0.1)
+
+    def train_dataloader(self):
+        return DataLoader(torch.arange(32.0).sin().view(16, 2), 2)
+
+    def training_step(self, batch):
+        return self.model(batch).square().mean()
+
+    def on_before_update(self):
+        for parameter in self.model.parameters():
+            parameter.grad.data = parameter.grad.data.clamp(-0.2, 0.2)
+
+
+def test_a_gradient_whose_data_was_replaced_is_computed_anew_in_the_next_step(jobs):
+    cfg = {"trainer": {"max_epochs": 2, "global_batch_size": 4}}
+    torch.testing.assert_close(jobs(Rebinding, cfg).run(2).tensors, jobs(Rebinding, cfg).run(1).tensors)

@@ -101,7 +101,7 @@ def test_init_from_fills_the_shards_and_the_frozen_copy(sharded, tmp_path, kind)
 
     outcome = sharded(**UNTRAINED, trainer__init_from=str(source)).run(3, before=before)
     torch.testing.assert_close(outcome.tensors, dict(weights), rtol=0, atol=0)
-    assert outcome.state["ema"] == outcome.state["model"] and "reset_parameters" not in outcome.log
+    assert outcome.state["ema"] == outcome.state["model"] and "initialised anew" not in outcome.log
 
 
 class Probing(Sharded):

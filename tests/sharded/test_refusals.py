@@ -54,6 +54,16 @@ def clamping_data(self, batch):
     return Sharded.training_step(self, batch)
 
 
+@torch.no_grad()
+def zeroing_a_row(self):
+    self.model.first.weight[0].zero_()
+
+
+def printing_on_one_rank(self):
+    if self.rank == 0:
+        print(self.model.first.weight.norm().item())
+
+
 def sampling_first(self):
     if self.rank == 0:
         self.ema(torch.ones(2, 2, 4))
@@ -72,6 +82,8 @@ def on_cpu(model):
 
 
 CASES = {
+    "a row changed in place": (with_method("on_after_update", zeroing_a_row), "fsdp", "Assign to it instead"),
+    "item on one rank": (with_method("on_after_update", printing_on_one_rank), "fsdp", "call item() on all"),
     "data changed while gathered": (
         with_method("training_step", clamping_data),
         "fsdp",

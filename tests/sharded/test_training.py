@@ -108,6 +108,45 @@ def test_the_model_can_be_called_gathered_and_validated_after_fit(sharded):
     assert other[2] == {} and live == loaded == {"val/loss": job.status["metrics"]["val/loss"]}
 
 
+class InPlace(Blocks):
+    def __init__(self):
+        super().__init__(is_noisy=False)
+        self.blocks = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+
+    def forward(self, x, step=None):
+        for block in self.blocks:
+            x = block(x).relu_().add(x)  # With three dimensions, a Linear's output is a view.
+        return self.last(self.first(x.flatten(1))).squeeze(1)
+
+
+class Habitual(Sharded):
+    """What plain FSDP2 gets wrong without an error."""
+
+    def make_model(self):
+        return InPlace()
+
+    def on_before_update(self):
+        norm = sum(p.grad.norm().item() ** 2 for p in self.model.parameters() if p.grad is not None) ** 0.5
+        self.model.first.weight.grad.data = self.model.first.weight.grad / norm
+        self.log("norm", self.model.last.weight.grad.norm())
+        at("before update", step=self.step)
+
+    @torch.no_grad()
+    def on_after_update(self):
+        weight = self.model.first.weight
+        weight.data = weight.data * (0.9 if weight.abs().max() > 0.3 else 1.1)
+        weight[4] = weight[1]
+        weight.data[:, 0] = 0
+
+
+def test_ordinary_code_on_weights_and_gradients_does_what_it_does_under_ddp(sharded):
+    ours, theirs = sharded(Habitual), sharded(Habitual, **DDP)
+    outcome = ours.run(3)
+    assert_close(outcome, theirs.run(3))
+    assert ours.metric("norm") == pytest.approx(theirs.metric("norm"), rel=1e-4) != {}
+    assert "Warning" not in outcome.log
+
+
 class Custom(Sharded):
     def make_model(self):
         model = Blocks(is_noisy=False)

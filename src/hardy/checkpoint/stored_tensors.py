@@ -25,6 +25,13 @@ class StoredTensor:
     """Takes a block's offset and shape."""
 
 
+Weight = torch.Tensor | StoredTensor
+
+
+def read_block(weight: Weight, offset: list[int], shape: list[int]) -> torch.Tensor:
+    return weight.read(offset, shape) if isinstance(weight, StoredTensor) else block_at(weight, offset, shape)
+
+
 def in_checkpoint(checkpoint: Checkpoint, tree: dict[str, Any]) -> dict[str, StoredTensor]:
     keys = {name: key for name, node in tree.items() if (key := tensor_key(node)) is not None}
     return {

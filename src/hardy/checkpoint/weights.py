@@ -16,20 +16,17 @@ from torch import nn
 
 from hardy.checkpoint import manifest
 from hardy.checkpoint.catalog import locate
+from hardy.checkpoint.pretrained import in_models_terms
 from hardy.checkpoint.reader import Checkpoint
-from hardy.checkpoint.stored_tensors import StoredTensor, in_checkpoint, in_safetensors
+from hardy.checkpoint.stored_tensors import Weight, in_checkpoint, in_safetensors, read_block
 from hardy.errors import DamagedCheckpoint, Failed, UsageError
 from hardy.fsdp_compat import is_dtensor, local_of, own_block
 from hardy.rundir.storage import Folder, open_folder
 from hardy.state.attributes import plain_name, state_of
-from hardy.tensors import block_at
 from hardy.text import abbreviate
 
 _NESTS = ("state_dict", "model_state_dict", "model", "module")
 _SHARD_INDEX = "model.safetensors.index.json"
-
-
-Weight = torch.Tensor | StoredTensor
 
 
 @dataclass(frozen=True)
@@ -147,7 +144,11 @@ def load_matching(model: nn.Module, weights: Mapping[str, Weight], source: str) 
     """Load what fits. Of a sharded parameter, only this rank's block is read."""
     live = state_of(model)
     own = {plain_name(key): key for key in live}
-    renamed = max(_renamings(weights, own), key=lambda names: sum(name in own for name in names))
+    renamed = max(_renamings(weights, own), key=lambda names: len(own.keys() & names))
+    if own.keys() - renamed.keys():
+        converted = in_models_terms(model, weights)
+        if len(own.keys() & converted.keys()) > len(own.keys() & renamed.keys()):
+            weights, renamed = converted, {name: name for name in converted}
     tensors = {name: weights[key] for name, key in renamed.items()}
     fitting = {
         n: t for n, t in tensors.items() if n in own and getattr(live[own[n]], "shape", None) == t.shape
@@ -166,7 +167,8 @@ def load_matching(model: nn.Module, weights: Mapping[str, Weight], source: str) 
         "Of another shape": [name for name in tensors if name in own and name not in fitting],
         "Not in the model": [key for key in weights if key not in named],
     }
-    lines = [f"Loaded {len(fitting)} of the model's {len(own)} tensors from {source}."]
+    loaded = sum(_identity(value) in filled for value in live.values())
+    lines = [f"Loaded {loaded} of the model's {len(own)} tensors from {source}."]
     lines += [f"{what}: {abbreviate(names, 50)}" for what, names in unmatched.items() if names]
     return LoadedWeights([live[own[name]] for name in fitting], "\n  ".join(lines))
 
@@ -174,8 +176,7 @@ def load_matching(model: nn.Module, weights: Mapping[str, Weight], source: str) 
 def _load(model: nn.Module, live: Mapping[str, Any], weights: Mapping[str, Weight]) -> None:
     whole = {}
     for name, weight in weights.items():
-        place = own_block(live[name])
-        block = weight.read(*place) if isinstance(weight, StoredTensor) else block_at(weight, *place)
+        block = read_block(weight, *own_block(live[name]))
         if is_dtensor(live[name]):
             local_of(live[name]).detach().copy_(block)
         else:

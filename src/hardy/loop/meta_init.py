@@ -1,7 +1,7 @@
 """Modules that were built on the meta device: giving them memory, and the values that no checkpoint or file has."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from hardy import compat, seeds
 from hardy.errors import UsageError
 from hardy.fsdp_compat import local_of, memory_of, own_block
 from hardy.parallel.blocks import repeated_blocks
-from hardy.state.attributes import Attributes
+from hardy.state.attributes import Attributes, is_transformers_model
 from hardy.tensors import block_at
 from hardy.text import abbreviate
 
@@ -110,7 +110,7 @@ class MetaInit:
         versions = {identity: compat.version_of(tensor) for identity, tensor in blank.items()}
         unset = []
         with _holding([slot for slot, _ in holders], [blank[id(tensor)] for _, tensor in holders]):
-            _reset(module, parts, None)
+            _reset(module, parts)
             for identity, slot in wanted.items():
                 whole = slot.tensor
                 is_untouched = whole is blank[identity] and compat.version_of(whole) == versions[identity]
@@ -137,17 +137,31 @@ def _pieces(module: nn.Module, blocks: list[nn.Module]) -> list[set[nn.Module]]:
     return [*pieces, set(module.modules()).difference(*pieces)]
 
 
-def _reset(module: nn.Module, parts: set[nn.Module], pretrained: Any) -> bool:
+def _reset(module: nn.Module, parts: set[nn.Module], pretrained: Any = None, adapters: Any = None) -> bool:
     """Reset these parts and every module above them, children first. Returns whether this module was reset."""
-    if hasattr(module, "_init_weights") and hasattr(module, "from_pretrained"):
-        pretrained = module  # transformers initialises all layers from the model.
-    if not sum(_reset(child, parts, pretrained) for child in module.children()) and module not in parts:
+    if is_transformers_model(module):  # It initialises all of its layers.
+        pretrained = module
+    adapters = adapters or getattr(module, "peft_config", None)
+    below = sum(_reset(child, parts, pretrained, adapters) for child in module.children())
+    if not below and module not in parts:
         return False
     if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
         reset()
     if pretrained is not None:
         pretrained._init_weights(module)
+    if hasattr(type(module), "adapter_layer_names") and module in parts:
+        _reset_adapters(module, adapters or {})
     return True
+
+
+def _reset_adapters(layer: Any, configs: Mapping[str, Any]) -> None:
+    """Of peft's schemes, only LoRA's plain ones need no weights. The others are left unset, which is an error."""
+    for name in layer.adapter_layer_names:
+        for parameter in getattr(layer, name, nn.Module()).parameters():
+            parameter.fill_(math.nan)
+    for name, config in configs.items():
+        if (scheme := getattr(config, "init_lora_weights", None)) in (True, "gaussian"):
+            getattr(layer, "reset_lora_parameters", lambda *_: None)(name, scheme)
 
 
 def _blank(like: torch.Tensor, device: torch.device) -> torch.Tensor:

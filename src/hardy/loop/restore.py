@@ -90,9 +90,7 @@ class Restorer:
         names = self._peers.run_on_all("initialise", self._meta.initialise_the_rest)
         self._state.note_initial_weights()
         if names and not saved:
-            self._notice(
-                f"Built on the meta device, and set by reset_parameters(): self.{abbreviate(names, 3)}."
-            )
+            self._notice(f"Built on the meta device, and initialised anew: self.{abbreviate(names, 3)}.")
 
     def from_first_good(self, root: Folder, names: Sequence[str], *, is_own: bool) -> str:
         """Load the first of these that is intact, and return its name. `is_own` says that it is this run's."""

@@ -155,6 +155,10 @@ class DDPReducer(Reducer):
             if p.grad is grad and (grad is None or compat.version_of(grad) == version)
         ]
         self._add_zeros(missing)
+        for parameter in self._parameters:
+            # After `grad.data = ...` on its own view of the bucket, DDP would hand out that tensor in every step.
+            if parameter.grad is not None:
+                parameter.grad = parameter.grad.detach()
         unused, self._unused, self._before = self._unused, set(), None
         self._buffer_sync.before_readback()
         return sorted(unused)

@@ -27,6 +27,10 @@ def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "").removesuffix("._orig_mod")
 
 
+def is_transformers_model(module: nn.Module) -> bool:
+    return hasattr(type(module), "_init_weights") and hasattr(type(module), "from_pretrained")
+
+
 def state_of(module: nn.Module) -> dict[str, Any]:
     """Its `state_dict`. A sharded module gives its parameters themselves, and their shards even during a pass."""
     if not any(map(is_unit, module.modules())):

@@ -10,6 +10,7 @@ import torch
 
 from hardy.data.batch import MicroBatch
 from hardy.errors import Failed
+from hardy.fsdp_compat import is_dtensor
 from hardy.reporting.recorder import Recorder
 from hardy.rundir.events import notice
 from hardy.tensors import copy_tensors
@@ -37,6 +38,10 @@ class Output:
 
 def as_number(value: Any) -> Number | None:
     if isinstance(value, torch.Tensor):
+        if (
+            is_dtensor(value) and value.numel() == 1
+        ):  # Now, since a rank that fails later would not take part.
+            return float(value)
         return value.detach() if value.numel() == 1 else None
     return float(value) if isinstance(value, Real) or getattr(value, "shape", None) == () else None
 

@@ -19,13 +19,13 @@ from hardy import compat, fsdp_compat
 from hardy.distributed.context import RunContext
 from hardy.distributed.gpu import GpuMonitor
 from hardy.distributed.peers import Peers
-from hardy.errors import UsageError
+from hardy.errors import Crashed, HardyError, UsageError
 from hardy.fsdp_compat import ParameterGroup, local_of
 from hardy.progress import Phase
 from hardy.tensors import dtype_name
 
 # The lowest request goes first. In this order, a rank that has skipped a block waits for the others.
-_GATHER, _REDUCE, _WHOLE_TENSOR = range(3)
+_GATHER, _REDUCE, _WHOLE_TENSOR, _OF_ALL_RANKS = range(4)
 
 
 class _Launcher:
@@ -127,10 +127,19 @@ class Collectives:
         with self._agreed([_WHOLE_TENSOR, number, place, self._count_changes(number)]):
             return _whole(self._groups[number].shards[place])
 
+    def with_all_ranks(self) -> None:
+        """Call it before a collective that no other rank can stand in for."""
+        phase = self._activity.phase
+        self._activity.enter(Phase.REDUCE)
+        self._peers.agree([_OF_ALL_RANKS])
+        self._activity.enter(phase)
+
     # For other ranks
 
     @torch.no_grad()
     def _serve(self, request: list[Any]) -> None:
+        if request == [_OF_ALL_RANKS]:
+            raise self._explain_absence()
         kind, number, *details = request
         group = self._groups[number]
         if kind != _REDUCE and details[1] != self._count_changes(number):
@@ -148,6 +157,16 @@ class Collectives:
             else:
                 _whole(group.shards[details[0]])
             self._wait_for_device()
+
+    def _explain_absence(self) -> HardyError:
+        if error := self._activity.unvoted_error:
+            return Crashed(
+                f"Rank {self._peers.rank} raised an error, and the others need its shard.\n{error.text}"
+            )
+        return UsageError(
+            f"Another rank has read a number from a sharded tensor, or assigned to a part of one, and rank "
+            f"{self._peers.rank} has not. That takes all ranks: call item() on all of them, and print on one."
+        )
 
     def _send_shards(self, group: ParameterGroup, dtype: torch.dtype) -> None:
         parts = []

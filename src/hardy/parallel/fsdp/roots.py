@@ -1,5 +1,6 @@
 """The parameters outside the blocks: gathering them for whatever part of a model is called, and ending a pass."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from hardy import compat, fsdp_compat
+from hardy.batches import map_batch
 from hardy.errors import UsageError
 from hardy.fsdp_compat import groups_of, is_unit, local_of, own_block
 from hardy.parallel.blocks import has_parameters
@@ -33,6 +35,10 @@ class Root:
         for unit in units:  # A sum, which a rank that sends zeros can take part in.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
+            if unit is not module or not self._own:
+                unit.register_forward_hook(torch.compiler.disable(_copy_views), prepend=True)
+        # What is left of that warning is about a root, which stays gathered until its backward.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
         for group in self.groups:
             group.keep_state_dict_from_resharding()
         for part in _outside_blocks(module) if self._own else ():
@@ -113,6 +119,11 @@ def find_roots(attributes: Attributes) -> list[Root]:
             roots.append(vars(module).get("_hardy_root") or Root(path, module))
             vars(module)["_hardy_root"] = roots[-1]
     return roots
+
+
+def _copy_views(block: nn.Module, inputs: object, output: object) -> object:
+    """FSDP hooks a block's output to gather it for backward. Changing a view in place, as `+=` does, drops that."""
+    return map_batch(output, fsdp_compat.is_view, lambda view: view.clone() if view.requires_grad else view)
 
 
 def _outside_blocks(module: nn.Module) -> Iterator[nn.Module]:

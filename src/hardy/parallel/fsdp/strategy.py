@@ -14,10 +14,11 @@ from hardy import compat
 from hardy.distributed.context import RunContext
 from hardy.distributed.gpu import GpuMonitor
 from hardy.errors import UsageError
-from hardy.fsdp_compat import is_dtensor, local_of, make_data_assignable
+from hardy.fsdp_compat import claim_to_be_sharded, is_dtensor, local_of
 from hardy.parallel.ddp import DDPStrategy
 from hardy.parallel.fsdp.autocast import keeping_no_casts
 from hardy.parallel.fsdp.collectives import Collectives
+from hardy.parallel.fsdp.dtensors import DTensorFixes
 from hardy.parallel.fsdp.reducers import FSDPReducer, ProbeReducer
 from hardy.parallel.fsdp.roots import Root, find_roots
 from hardy.parallel.fsdp.sharding import shard_modules
@@ -38,6 +39,7 @@ class FSDPStrategy(DDPStrategy):
         self.mesh, self.shards, self.divisor = mesh, mesh.size(-1), 1
         self._collectives = Collectives(context, mesh, gpu)
         self._roots: list[Root] = []
+        self._dtensors, self._generators = DTensorFixes(), list[nn.Module]()
         gpu.watch(mesh.get_all_groups())
 
     def shard(self, attributes: Attributes, shard_model: Callable[[Any], object]) -> None:
@@ -55,8 +57,14 @@ class FSDPStrategy(DDPStrategy):
 
     def attach(self, attributes: Attributes) -> None:
         self._roots = find_roots(attributes)
-        self._collectives.intercept(groups := [group for root in self._roots for group in root.groups])
-        make_data_assignable(groups)
+        self._collectives.intercept([group for root in self._roots for group in root.groups])
+        self._dtensors.install(self._collectives.with_all_ranks)
+        generators = (
+            module for module in attributes.unique_submodules() if hasattr(type(module), "generate")
+        )
+        self._generators = [module for module in generators if any(map(is_dtensor, module.parameters()))]
+        for module in self._generators:
+            claim_to_be_sharded(module, False)
 
     def check_optimizers(self, optimizers: list[Optimizer]) -> None:
         if any(map(is_zero, optimizers)):
@@ -67,6 +75,9 @@ class FSDPStrategy(DDPStrategy):
 
     def close(self) -> None:
         self._collectives.close()
+        self._dtensors.close()
+        for module in self._generators:
+            claim_to_be_sharded(module, True)
 
     def wrap(self, parameters: list[nn.Parameter], modules: Iterable[nn.Module]) -> Reducer:
         whole = {place: p for place, p in enumerate(parameters) if not is_dtensor(p)}
@@ -93,6 +104,7 @@ class FSDPStrategy(DDPStrategy):
     def release(self) -> None:
         for root in self._roots:
             root.release()
+        self._dtensors.check_indexed()
 
     def wait_for_ranks(self) -> None:
         self._context.activity.enter(Phase.REDUCE)
