@@ -4,6 +4,7 @@ python benchmarks/sharded.py [steps] [memory] [checkpoints]
 """
 
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -27,9 +28,9 @@ from hardy.fsdp_compat import local_of
 from hardy.rundir.events import read_event_rows
 from hardy.rundir.storage import open_folder
 
-WIDTH, BATCH = 512, 128
-STEP_BLOCKS, LARGE_BLOCKS = 6, 43
-"""13M parameters; and 90M, which is 1 GiB with AdamW's state."""
+WIDTH, BATCH = 512, 64
+STEP_BLOCKS, LARGE_BLOCKS = 4, 43
+"""8M parameters; and 90M, which is 1 GiB with AdamW's state."""
 ROUNDS = 5
 
 
@@ -37,11 +38,15 @@ def network(blocks):
     return nn.Sequential(nn.Linear(64, WIDTH), *(Block(WIDTH) for _ in range(blocks)), nn.Linear(WIDTH, 10))
 
 
-def bare(blocks, mesh):
-    model = network(blocks)
+def shard(model, mesh):
     for block in model[1:-1]:
         fully_shard(block, mesh=mesh)
-    return fully_shard(model, mesh=mesh), torch.optim.AdamW(model.parameters())
+    return fully_shard(model, mesh=mesh)
+
+
+def bare(blocks, mesh):
+    model = shard(network(blocks), mesh)
+    return model, torch.optim.AdamW(model.parameters())
 
 
 class Sharded(hardy.Trainer):
@@ -82,8 +87,8 @@ def bare_loop(mesh, steps):
 def time_steps(folder, ranks, rounds):
     mesh, pairs = init_device_mesh("cpu", (ranks,)), []
     for turn in range(rounds):
-        theirs = pace(bare_loop(mesh, 24))
-        pairs.append((pace(quietly(Sharded(f"{folder}/{turn}", STEP_BLOCKS, 24))), theirs))
+        theirs = pace(bare_loop(mesh, 20))
+        pairs.append((pace(quietly(Sharded(f"{folder}/{turn}", STEP_BLOCKS, 20))), theirs))
     return pairs
 
 
@@ -118,12 +123,29 @@ def weigh(folder, ranks, strategy):
     return most.tolist()
 
 
+def weigh_bare(folder, ranks):
+    before = process_memory("VmRSS")
+    with torch.device("meta"):
+        model = network(LARGE_BLOCKS)
+    shard(model, init_device_mesh("cpu", (ranks,))).to_empty(device="cpu")
+    for parameter in model.parameters():
+        nn.init.constant_(parameter, 0.01)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(4):
+        model(torch.ones(8, 64)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    dist.all_reduce(most := torch.tensor(process_memory("VmHWM") - before), dist.ReduceOp.MAX)
+    return most.item()
+
+
 def memory():
     state, peak = zip(on_ranks(4, weigh, "fsdp"), on_ranks(4, weigh, "ddp"), strict=True)
     report(
         "Weights, gradients and optimizer on one of 4 ranks, against DDP", [state], "at most 0.35", mebibytes
     )
-    report("The growth of that rank's process, at its peak", [peak], "", mebibytes)
+    report("The growth of that rank's process at its peak, against DDP", [peak], "", mebibytes)
+    report("The same, against bare FSDP2", [(peak[0], on_ranks(4, weigh_bare))], "", mebibytes)
 
 
 def mebibytes(size):
@@ -156,6 +178,8 @@ def time_saves(scratch, ranks, folder):
         dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=f"{folder}/dcp")
 
     for turn in range(ROUNDS):
+        if turn and dist.get_rank() == 0:  # Overwriting is slower, and hardy does not have to.
+            shutil.rmtree(f"{folder}/dcp")
         theirs = timed(save_with_dcp)
         quietly(Sharded(f"{folder}/hardy", LARGE_BLOCKS, turn + 1, checkpoint={"keep": 1}))
         saves = [

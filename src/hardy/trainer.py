@@ -267,7 +267,7 @@ class Trainer:
             classify_error=self.classify_error,
             hooks={hook: getattr(self, hook.value) for hook in TRAINER_HOOKS if self.__overrides(hook.value)},
             fabric=lambda: self.fabric,
-            shard_model=lambda mesh: self.shard_model(mesh),
+            shard_model=self.shard_model,
         )
 
     def _hardy_view(self) -> TrainerView:

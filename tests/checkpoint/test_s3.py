@@ -17,6 +17,7 @@ import torch
 from checkpoint.tools import expose_storage, require
 from harness import Fault, Job, Toy, at, hang, kill, send
 from safetensors.torch import load
+from sharded.tools import FSDP, HSDP, Sharded, starts
 
 from hardy.checkpoint.catalog import Catalog
 from hardy.cli import main
@@ -132,6 +133,12 @@ def test_a_run_lives_at_a_url_and_the_commands_read_it(jobs, url, undisturbed, c
         load(open_folder(url).read("weights.safetensors")), outcome.tensors, rtol=0, atol=0
     )
     assert neighbour.read("checkpoints/step-00000000/manifest.json") == b"mine"
+
+
+def test_a_sharded_model_is_rescued_to_a_url(jobs, url, undisturbed):
+    job = jobs(Sharded, trainer__run_dir=url, **FSDP, **HSDP)
+    assert job.run(4, [kill(1, step=6)]).state == undisturbed(4, trainer=Sharded, **FSDP, **HSDP)
+    assert (starts(job), main(["verify", url])) == ([0, 6], 0)
 
 
 def test_a_job_killed_during_an_upload_leaves_nothing_visible_and_no_orphan(jobs, url, heavy_result):

@@ -3,16 +3,12 @@
 import socket
 
 import pytest
+from gpu.test_steps import ONE_EPOCH, Fused, counted
 from gpu.tools import ECC, RARE_SAVES, OnGpu, be_deterministic, crashes, hung_kernel, sticky
 from harness import Toy, kill, raises
 from sharded.tools import FSDP, HSDP, Sharded, assert_close, starts
 
-from hardy import compat, fsdp_compat
-
-pytestmark = [
-    pytest.mark.cuda,
-    pytest.mark.skipif(fsdp_compat.OLDEST > compat.VERSION, reason="torch is too old"),
-]
+pytestmark = pytest.mark.cuda
 
 
 class ShardedOnGpu(Sharded):
@@ -43,6 +39,13 @@ def test_it_trains_as_ddp_does_and_errors_and_kills_change_nothing(sharded, chan
     ]
     outcome = sharded(**changes).run(3, faults)
     assert (outcome.state, outcome.attempts) == (calm.state, 2)
+
+
+@pytest.mark.emulated
+def test_the_host_waits_once_a_step_except_when_the_root_is_checked(gpu_job):
+    outcome = gpu_job(Fused, **(FSDP | ONE_EPOCH)).run(2, action=counted("syncs pageable_syncs"))
+    # The fourth step compares the root's six parameters. Two have one row, so rank 1 has no part of them.
+    assert outcome.returned == [{(1, 0), (1 + 6, 0)}, {(1, 0), (1 + 4, 0)}], outcome.log
 
 
 def test_under_hsdp_the_replicas_save_for_a_dead_rank(sharded):

@@ -58,6 +58,17 @@ def test_a_standby_does_the_start_up_and_nothing_else_until_it_takes_over(run, c
     assert job.starts() == [(0, False), (3, True), (6, True)]
 
 
+def test_a_standby_takes_over_a_sharded_model(run, calm):
+    job = run(*STANDBY, holds=[3, 6], trainer={"strategy": "fsdp"})
+    job.held(3)
+    waiting = standby(job)
+    job.kill(3, 1)
+    assert job.held(6) == waiting
+    job.release(6)
+    assert job.finish() == calm(2, trainer={"strategy": "fsdp"})
+    assert job.starts() == [(0, False), (3, True)]
+
+
 def test_a_standby_that_is_dead_late_or_out_of_date_is_not_used(run, calm):
     late = "open('train.yaml').close(); ATTEMPT == 1 and Path('late').exists() and wait_for('never')"
     job = run(

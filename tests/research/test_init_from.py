@@ -179,3 +179,25 @@ def test_a_frozen_teacher_that_is_left_out_is_built_again(jobs):
     assert not any(
         "teacher" in name for name in load_file(next(stopped.checkpoints[-1].glob("*.safetensors")))
     )
+
+
+class FrozenBackbone(Toy):
+    def configure_model(self):
+        model = super().configure_model()
+        model.first[0].requires_grad_(False)
+        return model
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(p for p in self.model.parameters() if p.requires_grad)
+
+
+def test_a_frozen_part_that_is_left_out_comes_from_init_from_again(jobs, tmp_path):
+    save_file(weights := Net(8).state_dict(), file := tmp_path / "pretrained.safetensors")
+    changes = {"trainer.init_from": str(file), "trainer.checkpoint.exclude": ["model.first.0"]}
+    calm, stopped = (jobs(FrozenBackbone, trainer__max_steps=3, **changes) for _ in range(2))
+    outcome = stopped.run(2, [send(signal.SIGTERM, 0, step=1)])
+    assert torch.equal(outcome.tensors["first.0.weight"], weights["first.0.weight"])
+    assert outcome.state == calm.run(2).state and "WARNING" not in outcome.log
+    file.unlink()
+    outcome = stopped.run(2, trainer__max_steps=4)
+    assert outcome.result["step"] == 4 and "has no weights any more" in outcome.log

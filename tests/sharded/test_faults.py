@@ -77,6 +77,20 @@ def test_when_all_replicas_of_a_shard_die_the_run_resumes_from_its_checkpoint(sh
     assert starts(job) == [0, 4] and "do not hold every shard" in job.log
 
 
+def test_when_a_whole_replica_dies_the_other_saves_and_goes_on_alone(sharded):
+    job = sharded(quiet=True, **HSDP, **RARE_SAVES)
+    job.attempt(4, [kill(2, "after update", step=6), kill(3, "after update", step=6)])
+    assert not job.plan.unfired()
+    assert_close(job.run(2), sharded(quiet=True, **HSDP).run(4))
+    assert (starts(job), rescues(job)) == ([0, 7], [7])
+
+
+def test_under_hsdp_an_error_after_the_update_costs_no_step(sharded, calm):
+    job = sharded(**HSDP, **RARE_SAVES)
+    assert job.run(4, [raises(RuntimeError("hook"), 1, "after update", step=6)]).state == calm(4, **HSDP)
+    assert (starts(job), rescues(job)) == ([0, 7], [7])
+
+
 def test_the_writers_of_a_rescue_are_at_one_position_and_spare_the_culprit():
     assert choose_writers({0: "a", 1: "b", 2: "b", 3: "a"}, 2, culprit=None) == [0, 3]
     assert choose_writers({0: "a", 1: "a", 2: "a", 3: "a"}, 2, culprit=1) == [0, 3]

@@ -44,6 +44,7 @@ class Restorer:
         self._peers, self._progress = context.peers, context.progress
         self._state, self._source, self._config = state, source, config
         self._meta, self._after_load = meta, after_load
+        self._has_read_weights = False
         own = [source.layout.dataset_size, source.layout.split] if source and source.layout.sharded else None
         self._shards = self._peers.gather("shards", own) if own else []
         self.manifest: Manifest | None = None
@@ -57,9 +58,29 @@ class Restorer:
             self._from_weights(self._settings.init_from)
         self._initialise_the_rest(saved={})
 
-    def _from_weights(self, location: str) -> None:
+    def _fill_excluded(self) -> None:
+        """What `checkpoint.exclude` leaves out may have come from `init_from`, and no checkpoint has it."""
+        if self._has_read_weights or not (location := self._settings.init_from):
+            return
+        attributes = self._state.attributes
+        names = (f"model.{plain_name(key)}" for key in state_of(attributes.namespace["model"]))
+        if self._meta.has_excluded or any(map(attributes.is_excluded, names)):
+            self._from_weights(location, may_be_gone=not self._meta.has_excluded)
+
+    def _from_weights(self, location: str, may_be_gone: bool = False) -> None:
+        self._has_read_weights = True
+
         def load() -> str:
-            weights = read_weights(location, lazily=self._state.shards > 1)
+            try:
+                weights = read_weights(location, lazily=self._state.shards > 1)
+            except UsageError:
+                if not may_be_gone:
+                    raise
+                return (  # Not an error, since the script may load that part itself.
+                    f"WARNING: trainer.init_from={location} has no weights any more, so what "
+                    "trainer.checkpoint.exclude leaves out keeps the values that configure_model() gave it. "
+                    "If it came from there, put the weights back and start again."
+                )
             for module in (*self._meta.copies, self._state.attributes.namespace["model"]):
                 loaded = load_matching(module, weights, location)
                 self._meta.note_filled(loaded.tensors)
@@ -121,8 +142,7 @@ class Restorer:
     def _load(self, open_source: Callable[[], Checkpoint], where: str, is_own: bool) -> str | None:
         """Load a state on all ranks, or return what any of them has found wrong with it."""
         self._context.activity.enter(Phase.START)
-        if self._meta.is_pending and self._meta.has_excluded and self._settings.init_from:
-            self._from_weights(self._settings.init_from)  # No checkpoint has those, nor has the constructor.
+        self._fill_excluded()
         with self._state.lock:
             for _ in range(2):  # A bit may flip on the way to one rank, and only all together can tell.
                 read = self._peers.run_on_all("read", partial(self._read, open_source, where, is_own))
