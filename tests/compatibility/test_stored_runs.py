@@ -8,6 +8,7 @@ import pytest
 import torch
 from compatibility.program_v1 import CONFIG, Program
 
+from hardy import compat, fsdp_compat
 from hardy.cli import main
 
 
@@ -34,3 +35,13 @@ def test_the_commands_read_a_stored_run(stored, capsys):
     assert main(["verify", stored.run_dir]) == 0
     assert main(["export", stored.run_dir, "-o", f"{stored.folder}/ema.pt", "-a", "ema"]) == 0
     assert torch.load(stored.folder / "ema.pt")["0.weight"].shape == (4, 3)
+
+
+@pytest.mark.skipif(fsdp_compat.OLDEST > compat.VERSION, reason="torch is too old")
+def test_a_stored_sharded_run_resumes_as_if_it_had_never_stopped(jobs):
+    """`run_v2` is the same program's, under `trainer.strategy=fsdp` on two ranks. Never edit it either."""
+    stored, whole = (jobs(Program, CONFIG, trainer__strategy="fsdp") for _ in range(2))
+    shutil.copytree(Path(__file__).with_name("run_v2"), stored.run_dir)
+    assert main(["verify", stored.run_dir]) == 0
+    torch.testing.assert_close(stored.run(2).tensors, whole.run(2).tensors, rtol=1e-4, atol=1e-5)
+    assert [event["step"] for event in stored.events("start")] == [0, 4]
