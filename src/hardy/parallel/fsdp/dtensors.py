@@ -4,6 +4,7 @@ The methods are replaced for the whole process, and only by a job that shards it
 """
 
 from collections.abc import Callable
+from inspect import getattr_static
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ class DTensorFixes:
         """`with_all_ranks` is called before a collective that the user cannot know about."""
         self._with_all_ranks, self._copies = with_all_ranks, []
         methods: dict[str, Any] = {name: self._of_whole(name) for name in _NUMBERS}
-        methods["data"] = property(vars(torch._C.TensorBase)["data"].__get__, fsdp_compat.assign_data)
+        methods["data"] = property(getattr_static(torch.Tensor, "data").__get__, fsdp_compat.assign_data)
         methods["__getitem__"] = lambda tensor, index: self._get(tensor, index)
         methods["__setitem__"] = lambda tensor, index, value: self._set(tensor, index, value)
         for name, method in methods.items():
