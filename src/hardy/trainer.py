@@ -252,7 +252,8 @@ class Trainer:
     def _hardy_spec(
         self, context: RunContext, strategy: Strategy, saved_layout: Layout | None
     ) -> TrainerSpec:
-        self.__strategy = strategy
+        if strategy.shards > 1:  # Otherwise it is not needed after the run, and would keep its sockets open.
+            self.__strategy = strategy
         return TrainerSpec(
             trainer_class=type(self),
             namespace=vars(self),

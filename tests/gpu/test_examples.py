@@ -26,6 +26,7 @@ ARGUMENTS = {
     "lightning_digits": ["trainer.max_epochs=1"],
     "multi_task": SHORT,
     "population": ["rounds=2", "epochs_per_round=1", "first_rates=[1e-3,1e-2]", "batch_size=100", "width=4"],
+    "sharded_fine_tune": [*SHORT, "model=tiny", "context=16", "warm_up=2"],
     "streaming": [*SHORT, *TINY_GPT],
     "teacher": ["trainer.max_epochs=2", "batch_size=180"],
     "token_budget": [*SHORT, "model.width=16", "model.layers=1"],
@@ -96,7 +97,7 @@ def test_an_example_survives_a_killed_rank(gpu_job, monkeypatch, name):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     job, calm = gpu_job(dict), gpu_job(dict)
     for each, faults in ((job, [kill(1, "step", step=5)]), (calm, [])):
-        if name == "fine_tune":
+        if name.endswith("fine_tune"):
             assert each.attempt(action=lambda _: save_tiny_gpt2("tiny")).code == 0, each.log
         outcome = each.run(2, faults, action=as_script(name))
         assert (outcome.code, outcome.attempts) == (0, 1 + len(faults)), outcome.log
