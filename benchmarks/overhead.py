@@ -91,8 +91,14 @@ def bare_loop(model, data, batch_size, steps):
     sampler = DistributedSampler(data) if dist.is_initialized() else None
     if dist.is_initialized():
         model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    optimizer, marks = torch.optim.AdamW(model.parameters()), []
-    for inputs, labels in DataLoader(data, batch_size, shuffle=sampler is None, sampler=sampler):
+    loader = DataLoader(data, batch_size, shuffle=sampler is None, sampler=sampler)
+    return bare_steps(model, torch.optim.AdamW(model.parameters()), loader, steps)
+
+
+def bare_steps(model, optimizer, loader, steps):
+    """When each step began."""
+    marks = []
+    for inputs, labels in loader:
         marks.append(time.perf_counter())
         F.cross_entropy(model(inputs), labels).backward()
         optimizer.step()

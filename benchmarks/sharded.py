@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from checkpoints import memory as process_memory
-from overhead import Vectors, on_ranks, pace, quietly, report
+from overhead import Vectors, bare_steps, on_ranks, pace, quietly, report
 from peers.workload import Block
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -74,14 +74,8 @@ class Sharded(hardy.Trainer):
 
 
 def bare_loop(mesh, steps):
-    (model, optimizer), data, marks = bare(STEP_BLOCKS, mesh), Vectors(10**5), []
-    for inputs, labels in DataLoader(data, BATCH, sampler=DistributedSampler(data)):
-        marks.append(time.perf_counter())
-        F.cross_entropy(model(inputs), labels).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        if len(marks) == steps:
-            return marks
+    (model, optimizer), data = bare(STEP_BLOCKS, mesh), Vectors(10**5)
+    return bare_steps(model, optimizer, DataLoader(data, BATCH, sampler=DistributedSampler(data)), steps)
 
 
 def time_steps(folder, ranks, rounds):
