@@ -11,6 +11,7 @@ from hardy.diagnosis.replay.target import RecordedRun, Target
 from hardy.durations import parse_duration
 from hardy.errors import UsageError
 from hardy.rundir.search import explaining_storage_errors, find_run
+from hardy.rundir.status import is_prediction
 from hardy.system import hardy_command
 from hardy.text import abbreviate
 
@@ -48,7 +49,12 @@ def main(argv: Sequence[str]) -> int:
     cut = argv.index("--") if "--" in argv else len(argv)
     args, script = build_parser().parse_args(argv[:cut]), argv[cut + 1 :]
     with explaining_storage_errors(args.run):
-        record = RecordedRun(find_run(args.run))
+        if is_prediction(run := find_run(args.run)):
+            raise UsageError(
+                f"{run.parent} is a prediction, which cannot be replayed. For its bad samples and their errors, run: "
+                f"hardy events {run.parent} --tracebacks"
+            )
+        record = RecordedRun(run)
     if args.list:
         for number, fault in enumerate(record.faults, 1):
             show(f"{number:>4}  step {fault.step:<7} {fault.loader:<8} {_first_line(fault.message)}")

@@ -71,7 +71,7 @@ def _row(overview: Overview, parent: str) -> tuple[object, ...]:
         "-" if overview.eta_seconds is None else format_duration(overview.eta_seconds),
         sum(overview.restarts.values()),
         f"{overview.skipped_samples}/{overview.skipped_steps}",
-        {True: "yes", False: "no", None: "?"}[overview.exact],
+        "-" if overview.is_prediction else {True: "yes", False: "no", None: "?"}[overview.exact],
         _headline_metric(overview),
         reason if len(reason) <= _WIDEST_REASON else f"{reason[: _WIDEST_REASON - 3]}...",
     )

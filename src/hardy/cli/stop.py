@@ -8,7 +8,7 @@ from hardy.cli.output import show
 from hardy.errors import Failed, RunState, UsageError
 from hardy.reporting.overview import read_overview
 from hardy.rundir.search import explaining_storage_errors, find_run
-from hardy.rundir.status import beat_seconds, request_stop
+from hardy.rundir.status import beat_seconds, is_prediction, request_stop
 from hardy.rundir.storage import Folder, open_folder
 
 
@@ -19,24 +19,24 @@ def main(argv: Sequence[str]) -> int:
     args = parser.parse_args(argv)
     with explaining_storage_errors(args.run):
         run = find_run(args.run)
-        if run.path.startswith(f"{open_folder(args.run).path}/"):
-            raise UsageError(f"{args.run} is not a run, but holds one. To stop that, name it: {run}")
+        if (named := run.parent if is_prediction(run) else run).path.startswith(f"{open_folder(args.run).path}/"):
+            raise UsageError(f"{args.run} is not a run, but holds one. To stop that, name it: {named}")
         overview = read_overview(run)
         if overview.state not in (RunState.RUNNING, RunState.INTERRUPTED):
-            show(f"There is nothing to stop: {run} is already {overview.state}, at step {overview.step}.")
+            show(f"There is nothing to stop: {named} is already {overview.state}, at step {overview.step}.")
             return 0
         if overview.launch is None:
-            raise Failed(f"{run} has no status to address the request to. If it is starting, try again.")
+            raise Failed(f"{named} has no status to address the request to. If it is starting, try again.")
         # Also when it looks dead: its launcher may be about to restart it.
         request_stop(run, overview.launch)
         if overview.state is RunState.INTERRUPTED:
-            show(f"{run} is not running. If its launcher restarts it, it will stop.")
+            show(f"{named} is not running. If its launcher restarts it, it will stop.")
             if job := overview.owner.job:
                 show(
                     f"So will job {job}, or one that follows it. One that you have submitted since has to be cancelled."
                 )
             return 0
-        show(f"Asked {run} to save and stop. Start it again as before to resume.")
+        show(f"Asked {named} to save and stop. Start it again as before to resume.")
         return _wait(run, overview.launch) if args.wait else 0
 
 

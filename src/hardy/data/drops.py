@@ -23,7 +23,7 @@ class Drops:
 
     def pass_number(self, epoch: int) -> int:
         """Validation has no epochs: the same seeds every time, and its own drops each time."""
-        return epoch if self._name == "train" else self._progress.step
+        return epoch if self._name in ("train", "predict") else self._progress.step
 
     def of_pass(self, pass_number: int) -> Mapping[int, DroppedSample]:
         return self._skip_log.dropped(self._name, pass_number)

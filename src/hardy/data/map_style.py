@@ -211,7 +211,7 @@ class MapStyleSource:
                 in_pairs = None
                 if self._by_sample:
                     samples = len(taken)
-                    slots = split_samples(taken, position, size, self._data_rank, self._pad)
+                    slots = self._split(taken, position, size)
                     if size > 1 and samples < 2 * each * ranks:
                         in_pairs = partial(split_in_pairs, taken, position, self._data_rank)
                 else:
@@ -222,6 +222,9 @@ class MapStyleSource:
         except Exception as error:
             where = f"The {self._name} sampler raised an error at position {reached} of epoch {epoch}."
             yield _Planned(0, [], error=Failed(f"{where}\n{Failure.of(error).full_text}"))
+
+    def _split(self, indices: list[Any], first: int, size: int) -> list[Slot]:
+        return split_samples(indices, first, size, self._data_rank, self._pad)
 
     def _load(self, planned: _Planned, epoch: int, key: int, pass_number: int, pieces: int) -> Loaded:
         if planned.error:

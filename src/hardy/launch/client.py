@@ -16,6 +16,7 @@ _LONGEST_START_UP = 900.0
 
 class LauncherClient:
     _fitted_in: int | None = None
+    _first_started = 0.0
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
@@ -37,6 +38,10 @@ class LauncherClient:
             self.started = self.process_started
         self.id = os.environ.get("HARDY_LAUNCH_ID", self.id)
         self.started = float(os.environ.get("HARDY_LAUNCH_STARTED", self.started))
+        if self.is_first_session or is_interactive():
+            LauncherClient._first_started = self.started
+        self.script_started = LauncherClient._first_started
+        """As `started`, but without a launcher too it counts the script's earlier calls."""
 
     def _process_started(self) -> float:
         """When this attempt began. Imports count, but not a notebook's past or an earlier trainer's time."""

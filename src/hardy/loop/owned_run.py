@@ -25,7 +25,7 @@ from hardy.rundir import event_index
 from hardy.rundir.events import EndEvent, EventKind, StartEvent, notice
 from hardy.rundir.in_flight import InFlightStep
 from hardy.rundir.ownership import Ownership
-from hardy.rundir.status import Owner, Status, beat_seconds, clear_stop_request, read_status
+from hardy.rundir.status import Owner, Status, beat_seconds, clear_stop_request, is_prediction, read_status
 from hardy.rundir.storage import Folder
 
 
@@ -66,6 +66,7 @@ class OwnedRun:
             launch=self._launcher.id,
             command=_command_line(),
             cwd=psutil.Process().cwd(),
+            is_prediction=is_prediction(self.folder),
         )
         writer = StatusWriter(self.folder, context.progress, context.settings.checkpoint.monitor, status)
         if self._has_restored:
@@ -92,9 +93,12 @@ class OwnedRun:
         self._status.follow_progress()
         source = "a snapshot in memory" if snapshot else loaded
         what = f"Resuming from {source}" if source else f"Starting in {self.folder}"
+        where = f"{what} at step {progress.step}"
+        if predicts := is_prediction(self.folder):
+            where = f"Predicting into {self.folder.parent} from sample {progress.step} of {total_steps}"
         start = StartEvent(
             EventKind.START,
-            f"{what} at step {progress.step}, on {context.peers.size} {context.device.type} rank(s).",
+            f"{where}, on {context.peers.size} {context.device.type} rank(s).",
             began=self._launcher.process_started,
             world_size=context.peers.size,
             hosts=hosts,
@@ -109,22 +113,24 @@ class OwnedRun:
         context.recorder.record(start)
         for warning in self.plan.warnings:
             context.recorder.record(notice(warning))
-        if job and job.requeued and self.plan.attempt == 1:
+        if job and job.requeued and self.plan.attempt == 1 and not predicts:  # Training may have come first.
             warning = (
                 f"WARNING: this job was requeued, but {self.folder} is empty, so training starts from the beginning. "
                 "Is trainer.run_dir timestamped, or on a disk that only one node sees? Use a fixed, shared folder."
             )
             context.recorder.record(notice(warning))
         elif lost_step:
-            context.recorder.record(
-                notice(f"WARNING: the checkpoints up to step {lost_step} are gone. Starting over.")
-            )
+            gone = "parts up to sample" if predicts else "checkpoints up to step"
+            context.recorder.record(notice(f"WARNING: the {gone} {lost_step} are gone. Starting over."))
         with suppress(OSError):
             self._status.write()
 
     def note_checkpoint(self, name: Name) -> None:
+        self.note_saved(str(name), name.step)
+
+    def note_saved(self, name: str, step: int) -> None:
         with suppress(OSError):
-            self._status.update(checkpoint=str(name), checkpoint_step=name.step)
+            self._status.update(checkpoint=name, checkpoint_step=step)
 
     def stop_heartbeat(self, timeout: float) -> None:
         self.heartbeat.close(timeout)

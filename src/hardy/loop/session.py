@@ -1,8 +1,9 @@
-"""One call to `fit` or `validate` in this process: joining the job, handling what goes wrong, and leaving it."""
+"""One call such as `fit` or `predict` in this process: joining the job, handling what goes wrong, and leaving it."""
 
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -127,16 +128,24 @@ class Session:
             stack.callback(self.cleanup.close)
 
     def acquire_run(self, snapshot: Found | None) -> OwnedRun:
-        """Take the run folder over. From here on, the attempt's end is recorded there."""
+        """Take a training run's folder over."""
+        read_plan = partial(acquire_run, self.run_dir, self.config, self.launcher, snapshot)
+        return self.take_over(read_plan, self.launcher.started)
+
+    def take_over(self, claim: Callable[[], ResumePlan], started: float) -> OwnedRun:
+        """Have rank 0 `claim` the folder. From here on, the attempt's end is recorded there.
+
+        `trainer.time_limit` counts from `started`.
+        """
         peers, stops, launcher = self.context.peers, self.context.stops, self.launcher
         if peers.rank == 0:
             note_run_dir(str(self.run_dir))
-            request_stop_in_time(stops, self.context.settings.time_limit, launcher.started)
+            request_stop_in_time(stops, self.context.settings.time_limit, started)
 
         def acquire() -> Any:
             if launcher.is_restart and (reason := stops.pending()):
                 raise reason
-            return to_json(acquire_run(self.run_dir, self.config, launcher, snapshot))
+            return to_json(claim())
 
         plan = from_json(ResumePlan, peers.run_on_rank_zero("resume plan", acquire))
         self._run = run = OwnedRun(self.context, self.run_dir, plan, launcher)

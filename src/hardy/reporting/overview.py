@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from hardy.durations import format_duration
 from hardy.errors import RunState
 from hardy.rundir.liveness import check_owner
-from hardy.rundir.status import Status, read_status
+from hardy.rundir.status import Status, is_prediction, read_status
 from hardy.rundir.storage import Folder
 from hardy.text import abbreviate
 
@@ -30,8 +30,8 @@ class Overview(Status):
 
     @property
     def exact(self) -> bool | None:
-        """Whether the run is exact, or None if the status is lost."""
-        return None if self.time is None else self.inexact_from is None
+        """Whether the run is exact, or None if the status is lost. A prediction makes no such claim."""
+        return None if self.time is None or self.is_prediction else self.inexact_from is None
 
     @property
     def steps(self) -> str:
@@ -40,11 +40,12 @@ class Overview(Status):
     @property
     def advice(self) -> str:
         run = shlex.quote(self.run)
-        again = (
-            f"resumes from step {self.checkpoint_step:,}" if self.checkpoint_step else "starts from step 0"
-        )
+        unit = "sample" if self.is_prediction else "step"
+        again = f"{'resumes' if self.checkpoint_step else 'starts'} from {unit} {self.checkpoint_step or 0:,}"
         if self.state is RunState.RUNNING:
             return f"Look at the job on {self.owner.host}." if self.reason else "Nothing to do."
+        if self.state is RunState.FINISHED and self.is_prediction:
+            return f"To read it: pyarrow.parquet.read_table({self.run!r})"
         if self.state is RunState.FINISHED:
             return f"To get the weights: hardy export {run} -o model.safetensors"
         if self.state is RunState.FAILED:
@@ -71,7 +72,7 @@ def read_overview(run: Folder) -> Overview:
         status = Status(
             RunState.INTERRUPTED, "status.json is missing or damaged; the next start rewrites it."
         )
-    overview = Overview(**vars(status), run=str(run))
+    overview = Overview(**vars(status), run=str(run.parent if is_prediction(run) else run))
     # Surviving ranks may have saved after rank 0 wrote its last status.
     return _with_newest_checkpoint(overview, run) if overview.state is RunState.INTERRUPTED else overview
 
@@ -93,20 +94,21 @@ def _with_newest_checkpoint(overview: Overview, run: Folder) -> Overview:
 def describe(overview: Overview) -> dict[str, str]:
     """Label -> text, for the terminal and for the report. A text may have several lines."""
     best = overview.best
-    skipped = f"{counted(overview.skipped_samples, 'sample')}, {counted(overview.skipped_steps, 'step')}"
+    skipped = counted(overview.skipped_samples, "sample")
+    skipped += "" if overview.is_prediction else f", {counted(overview.skipped_steps, 'step')}"
     why = f": {overview.inexact_reason}" if overview.inexact_reason else ""
     exactness = {True: "yes", False: f"no, from step {overview.inexact_from or 0:,} on{why}", None: "unknown"}
     edited = [f"{name} at step {step:,}" for name, step in overview.edited_files.items()]
     lines = {
         "Reason": overview.reason and _shortened(overview.reason),
-        "Step": _progress(overview),
+        "Samples" if overview.is_prediction else "Step": _progress(overview),
         "Metrics": _metrics(overview.metrics),
         "Best": f"{best.metric} {number(best.value)} at step {best.step:,}" if best else None,
-        "Checkpoint": overview.checkpoint or "none yet",
+        "Last part" if overview.is_prediction else "Checkpoint": overview.checkpoint or "none yet",
         "Restarts": _restarts(overview.restarts),
         "Skipped": skipped if overview.skipped_samples or overview.skipped_steps else "nothing",
         "Overflows": f"{counted(overview.overflows, 'fp16 update')} left out" if overview.overflows else None,
-        "Exact": exactness[overview.exact],
+        "Exact": None if overview.is_prediction else exactness[overview.exact],
         "Edited": abbreviate(edited),
         "Job": _job(overview),
         "Command": f"{shlex.join(overview.command)}\nin {overview.cwd}" if overview.command else None,
@@ -136,8 +138,8 @@ def _progress(overview: Overview) -> str:
     parts = [overview.steps]
     if overview.total_steps:
         parts[0] += f" ({100 * overview.step // overview.total_steps}%)"
-    if overview.state is RunState.RUNNING and overview.seconds_per_step:
-        parts.append(f"{format_duration(overview.seconds_per_step)} a step")
+    if overview.state is RunState.RUNNING and (pace := overview.seconds_per_step):
+        parts.append(f"{1 / pace:,.1f} a second" if overview.is_prediction else f"{format_duration(pace)} a step")
     if overview.eta_seconds is not None:
         parts.append(f"ETA {format_duration(overview.eta_seconds)}")
     return ", ".join(parts)

@@ -13,11 +13,13 @@ _LINE_SECONDS = 30.0
 
 def describe(status: Status) -> str:
     step, total, pace = status.step, status.total_steps, status.seconds_per_step
-    parts = [f"step {step}/{total}" if total else f"step {step}", f"epoch {status.epoch}"]
+    unit = "sample" if status.is_prediction else "step"
+    parts = [f"{unit} {step}/{total}" if total else f"{unit} {step}"]
+    parts += [] if status.is_prediction else [f"epoch {status.epoch}"]
     shown = [name for name in status.metrics if name == "train/loss" or name.startswith("val/")]
     parts += [f"{name} {status.metrics[name]:.4g}" for name in shown[:4]]
     if pace:
-        parts.append(f"{1 / pace:.1f} steps/s" if pace < 1 else f"{format_duration(pace)}/step")
+        parts.append(f"{1 / pace:.1f} {unit}s/s" if pace < 1 else f"{format_duration(pace)}/{unit}")
         if total and step < total:
             parts.append(f"ETA {format_duration((total - step) * pace)}")
     return "  ".join(parts)

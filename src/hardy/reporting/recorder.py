@@ -65,7 +65,7 @@ class Recorder:
         count = self._repeats[group]
         if count > _SHOWN_IN_FULL and str(count).rstrip("0") != "1":
             return
-        if isinstance(event, DropEvent | SkipEvent) and self._run is not None:
+        if isinstance(event, DropEvent | SkipEvent) and self._run is not None and event.loader != "predict":
             loader = "" if event.loader == "train" else f" --loader {shlex.quote(str(event.loader))}"
             message += (
                 f"\n  To debug it: hardy replay {shlex.quote(str(self._run))} --step {event.step}{loader}"

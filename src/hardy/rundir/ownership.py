@@ -15,7 +15,7 @@ from hardy.durations import format_duration
 from hardy.errors import Failed
 from hardy.rundir import liveness
 from hardy.rundir.json_files import dump_record, read_record
-from hardy.rundir.status import Owner
+from hardy.rundir.status import Owner, is_prediction
 from hardy.rundir.storage import Folder
 
 
@@ -158,6 +158,11 @@ def _read_claim(run: Folder, attempt: int) -> Claim:
 
 
 def _in_use(run: Folder, attempt: int) -> Failed:
+    if is_prediction(run):
+        return Failed(
+            f"{run.parent} is in use: {_read_claim(run, attempt).describe()} is writing to it. "
+            "Stop that job with 'hardy stop', or give this one another output folder."
+        )
     return Failed(
         f"{run} is in use: {_read_claim(run, attempt).describe()} is training in it. "
         "Stop that job with 'hardy stop', or give this one another trainer.run_dir."

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from hardy.errors import Failed, UsageError
+from hardy.rundir.status import NAME, PREDICTION_RUN
 from hardy.rundir.storage import Folder, open_folder
 from hardy.text import abbreviate
 
@@ -34,6 +35,7 @@ def find_runs(location: str) -> list[Folder]:
 
 def find_run(location: str) -> Folder:
     runs = find_runs(location)
+    runs = [run for run in runs if run.parent.parent.path != runs[0].path]  # Not the predictions inside it.
     if len(runs) > 1:
         raise UsageError(f"{location} holds several runs. Name one: {abbreviate(runs)}")
     return runs[0]
@@ -50,8 +52,13 @@ def explaining_storage_errors(location: str) -> Iterator[None]:
 
 
 def _search(folder: Folder, names: list[str], depth: int) -> Iterator[Folder]:
+    if PREDICTION_RUN in names:
+        yield folder / PREDICTION_RUN
+        return
     if _is_run(folder, names):
         yield folder
+        if depth < _DEEPEST:  # A run that is named stands for itself alone.
+            yield from _predictions_in(folder, names)
         return
     for name in names if depth else ():
         if name.startswith("."):
@@ -61,6 +68,13 @@ def _search(folder: Folder, names: list[str], depth: int) -> Iterator[Folder]:
         except PermissionError:  # On a shared disk, someone else's folder.
             continue
         yield from _search(folder / name, inner, depth - 1)
+
+
+def _predictions_in(run: Folder, names: list[str]) -> Iterator[Folder]:
+    for name in names:
+        with suppress(PermissionError):
+            if not _INSIDE_A_RUN.fullmatch(f"/{name}") and run.size(f"{name}/{PREDICTION_RUN}/{NAME}"):
+                yield run / name / PREDICTION_RUN
 
 
 def _is_run(folder: Folder, names: list[str]) -> bool:

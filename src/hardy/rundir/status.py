@@ -11,6 +11,8 @@ from hardy.rundir.process_id import ProcessId, this_process
 from hardy.rundir.storage import Folder
 
 NAME = "status.json"
+PREDICTION_RUN = "_hardy"
+"""The run folder of a prediction, inside its output. pyarrow ignores a name that starts like this."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,12 @@ class Status:
     launch: str | None = None
     command: list[str] | None = None
     cwd: str | None = None
+    is_prediction: bool = False
+    """Then the steps are samples, and the checkpoint is the last part."""
+
+
+def is_prediction(run: Folder) -> bool:
+    return run.name == PREDICTION_RUN
 
 
 def read_status(run: Folder) -> Status | None:

@@ -110,7 +110,7 @@ class Folder:
         os.close(os.open(self._at(name), os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666))
         _sync_folder(os.path.dirname(self._at(name)))
 
-    def claim(self, name: str, data: bytes) -> bool:
+    def claim(self, name: str, data: bytes, *, sync: bool = False) -> bool:
         """Create a file unless it exists. Of several who try at once, each with other data, one gets True.
 
         Making a hard link is atomic on NFS and Lustre, where locks are not, and shows the file whole.
@@ -118,20 +118,20 @@ class Folder:
         self.make_parents(name)
         draft = draft_beside(self._at(name))
         try:
-            with open(draft, "wb") as file:
-                file.write(data)
+            _write_file(draft, "wb", data, sync)
             try:
                 os.link(draft, self._at(name))
             except FileExistsError:  # NFS says this too when it has lost its own reply.
                 return self.read(name) == data
             except OSError:  # There are no hard links here.
-                with open(self._at(name), "xb") as file:
-                    file.write(data)
+                _write_file(self._at(name), "xb", data, sync)
         except FileExistsError:
             return False
         finally:
             with suppress(OSError):
                 os.unlink(draft)
+        if sync:
+            _sync_folder(os.path.dirname(draft))
         return True
 
     def require_operations(self) -> None:
@@ -186,6 +186,14 @@ def _allow() -> None:
 
 def draft_beside(path: str) -> str:
     return f"{os.path.dirname(path)}/.{uuid.uuid4().hex[:12]}.tmp"
+
+
+def _write_file(path: str, mode: str, data: bytes, sync: bool) -> None:
+    with open(path, mode) as file:
+        file.write(data)
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def _sync_folder(path: str) -> None:

@@ -122,7 +122,7 @@ class RemoteFolder(Folder):
     def touch(self, name: str) -> None:
         self.write(name, b"-")  # Some stores take an empty object for a folder.
 
-    def claim(self, name: str, data: bytes) -> bool:
+    def claim(self, name: str, data: bytes, *, sync: bool = False) -> bool:
         """Create a file unless it exists. Stores differ in how they refuse, so reading it back settles who won."""
         if self.size(name) is None:
             self.make_parents(name)

@@ -145,7 +145,7 @@ class SftpFolder(Folder):
         with self._connections.borrow() as ftp:
             ftp.open(self._at(name), "ab").close()
 
-    def claim(self, name: str, data: bytes) -> bool:
+    def claim(self, name: str, data: bytes, *, sync: bool = False) -> bool:
         """Create a file unless it exists. SFTP's own rename, unlike the POSIX one, replaces nothing."""
         try:
             if self.size(name) is None:
