@@ -16,4 +16,5 @@ def test_listeners_are_called_in_order_and_only_for_their_own_hooks():
 
 
 def test_every_hook_of_the_trainer_is_dispatched():
-    assert {name for name in vars(hardy.Trainer) if name.startswith("on_")} == set(TRAINER_HOOKS)
+    for kind in (hardy.Trainer, hardy.Callback):
+        assert {name for name in vars(kind) if name.startswith("on_")} == {*TRAINER_HOOKS, "on_test_end"}

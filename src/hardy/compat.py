@@ -52,6 +52,7 @@ def _takes(function: Callable[..., Any], name: str) -> bool:
 # Tensors and modules
 
 foreach_copy_, foreach_mul_, foreach_norm = torch._foreach_copy_, torch._foreach_mul_, torch._foreach_norm
+foreach_lerp_ = torch._foreach_lerp_
 
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 """Grows with every change in place."""

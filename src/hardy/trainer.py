@@ -4,22 +4,24 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast
 
 import torch
 from omegaconf import DictConfig
 from torch.optim import Optimizer
 
 from hardy import compat, fsdp_compat
-from hardy.callbacks import TRAINER_HOOKS
+from hardy.callbacks import Callback, Hook, bind_callback, hooks_of, overrides
 from hardy.cluster import current_job, use_granted_gpus
 from hardy.config.loading import Config, prepare
+from hardy.config.settings import ValidationSettings
 from hardy.data.batch import Layout
 from hardy.distributed.context import RunContext
 from hardy.distributed.placement import choose_device, find_placement
 from hardy.errors import Failed, UsageError
 from hardy.launch.exits import exit_on_error
 from hardy.launch.standby.rank import Standby
+from hardy.loop.callback_checks import read_callbacks
 from hardy.loop.fit import fit
 from hardy.loop.result import Result
 from hardy.loop.session import Session, run_in_session
@@ -28,7 +30,10 @@ from hardy.loop.start_up import METHODS, StartUp
 from hardy.loop.validate import validate
 from hardy.parallel.full_state import full_state_dict
 from hardy.parallel.strategy import Strategy
-from hardy.rundir.storage import open_folder
+from hardy.prediction.job import Prediction, PredictionJob
+from hardy.progress import Progress
+from hardy.rundir.events import notice
+from hardy.rundir.storage import Folder, open_folder
 from hardy.step.view import TrainerView
 
 if TYPE_CHECKING:
@@ -37,6 +42,16 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Loader = Iterable[Any] | Callable[[], Any]
+
+
+class _assignable_property(Generic[T]):
+    """A property that a subclass may assign to, since one written for an earlier release may use its name."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> T:
+        return cast(T, self) if instance is None else self._read(instance)
 
 
 class Trainer:
@@ -110,6 +125,26 @@ class Trainer:
         """Return a dict of batch means, or of tensors with one value for each sample."""
         raise self.__missing("validation_step")
 
+    def test_dataloader(self) -> Loader | Mapping[str, Loader] | None:
+        """For `test`: a DataLoader, or a dict of them."""
+        return None
+
+    def test_step(self, batch: Any) -> Any:
+        """As `validation_step`, which is also the default."""
+        return self.validation_step(batch)
+
+    def predict_dataloader(self) -> Loader:
+        """For `predict`: an ordinary DataLoader over the whole dataset."""
+        raise self.__missing("predict_dataloader")
+
+    def predict_step(self, batch: Any) -> Any:
+        """Return a dict of tensors or lists, each with one entry for each sample."""
+        raise self.__missing("predict_step")
+
+    def configure_callbacks(self) -> Callback | Iterable[Callback] | None:
+        """Optionally return callbacks. Their hooks are called in this order, after the trainer's own."""
+        return None
+
     def configure_loggers(self) -> Any:
         """Optionally return a Fabric or Lightning logger, or a list of them. Called on rank 0."""
         return None
@@ -135,6 +170,9 @@ class Trainer:
     def on_validation_end(self, metrics: dict[str, float]) -> None:
         """Called after each validation, in eval mode. What is logged here can be monitored like its metrics."""
 
+    def on_test_end(self, metrics: dict[str, float]) -> None:
+        """Called after `test`. If it is not overridden, `on_validation_end` is called instead."""
+
     def on_epoch_end(self) -> None:
         """Called after the epoch's validation."""
 
@@ -150,14 +188,48 @@ class Trainer:
     def validate(self, checkpoint: str | os.PathLike[str] | None = None) -> dict[str, float]:
         """Evaluate "latest", "best" or a path. By default: the model as it is after `fit`, else the latest."""
         self.__check_ready()
-        location = None if checkpoint is None else os.fspath(checkpoint)
-        return self.__run(
-            partial(validate, self._hardy_spec, location, self.__has_model), self._hardy_config()
-        )
+        work = partial(validate, self._hardy_spec, _location(checkpoint), self.__has_model)
+        return self.__run(work, self._hardy_config(), self.__run_dir, self.__view.progress)
+
+    def test(self, checkpoint: str | os.PathLike[str] | None = None) -> dict[str, float]:
+        """As `validate`, on the whole of `test_dataloader`. The metrics are called `test/NAME`."""
+        self.__check_ready()
+        config = self._hardy_config()
+        config = replace(config, settings=replace(config.settings, validation=ValidationSettings()))
+        work = partial(validate, self._hardy_test_spec, _location(checkpoint), self.__has_model)
+        return self.__run(work, config, self.__run_dir, self.__view.progress)
+
+    def predict(
+        self, output: str | os.PathLike[str], checkpoint: str | os.PathLike[str] | None = None
+    ) -> Prediction:
+        """Write what `predict_step` returns to a folder or URL as Parquet, or resume that. See `validate`."""
+        self.__check_ready()
+        with exit_on_error():
+            job = PredictionJob(
+                self._hardy_predict_spec,
+                os.fspath(output),
+                _location(checkpoint),
+                self.__has_model,
+                self.__run_dir,
+                self.__view.progress,
+            )
+            folder = job.folder
+        return self.__run(job.run, self._hardy_config(), folder, Progress())
 
     def log(self, name: str, value: float | torch.Tensor) -> None:
         """Record a number, without waiting for the device. In a step it is averaged like a returned value."""
         self.__view.log.add(name, value)
+
+    def collect(self, name: str, values: Any) -> None:
+        """In a validation or test step: keep a tensor or a list with one entry for each sample, for `collected`."""
+        self.__view.collecting.add(name, values)
+
+    @_assignable_property
+    def collected(self) -> dict[str, Any]:
+        """In `on_validation_end`: what all ranks have collected, in the dataset's order and on the CPU."""
+        if self.__view.collected is None:
+            raise Failed("self.collected exists only in on_validation_end, and after validate() or test().")
+        return self.__view.collected
 
     def full_state_dict(self) -> dict[str, Any]:
         """A copy of the model's `state_dict` on rank 0's host, with whole tensors. The other ranks get {}."""
@@ -187,6 +259,16 @@ class Trainer:
     def total_steps(self) -> int | None:
         """The steps in the whole run, or None if the loader has no length and there is no `max_steps`."""
         return self.__sized("total_steps").total_steps
+
+    @_assignable_property
+    def global_batch_size(self) -> int | None:
+        """The samples in a full step over all ranks, or None if the loader has no batch size."""
+        return self.__sized("global_batch_size").global_batch_size
+
+    @_assignable_property
+    def loggers(self) -> list[Any]:
+        """From `on_fit_start` on: what `configure_loggers` returned. It is empty on all ranks but 0."""
+        return self.__view.loggers
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -240,7 +322,7 @@ class Trainer:
         config, start_up = self._hardy_config(), StartUp()  # First, since the start-up may change the config.
         if standby := Standby.if_waiting():
             start_up.prepare(standby, self._hardy_start_up(), vars(self), settings.seed, self.__place)
-        return self.__run(partial(fit, make_spec, start_up), config)
+        return self.__run(partial(fit, make_spec, start_up), config, self.__run_dir, self.__view.progress)
 
     def _hardy_start_up(self) -> dict[str, Callable[[], Any]]:
         """The methods that a standby may call before it joins the job."""
@@ -266,10 +348,37 @@ class Trainer:
             training_step=self.training_step,
             validation_step=self.validation_step,
             classify_error=self.classify_error,
-            hooks={hook: getattr(self, hook.value) for hook in TRAINER_HOOKS if self.__overrides(hook.value)},
+            hooks=hooks_of(self, Trainer, "val"),
             fabric=lambda: self.fabric,
             shard_model=self.shard_model,
+            configure_callbacks=partial(
+                read_callbacks, self.configure_callbacks, lambda text: context.recorder.record(notice(text))
+            ),
+            bind_callback=partial(bind_callback, self, "val"),
+            predict_dataloader=self.predict_dataloader,
+            predict_step=self.predict_step,
         )
+
+    def _hardy_test_spec(
+        self, context: RunContext, strategy: Strategy, saved_layout: Layout | None
+    ) -> TrainerSpec:
+        spec = self._hardy_spec(context, strategy, saved_layout)
+        hooks = {
+            hook: own for hook, own in hooks_of(self, Trainer, "test").items() if hook is Hook.VALIDATION_END
+        }
+        return replace(
+            spec,
+            split="test",
+            val_dataloader=self.test_dataloader,
+            validation_step=self.test_step,
+            hooks=dict(spec.hooks) | hooks,
+            bind_callback=partial(bind_callback, self, "test"),
+        )
+
+    def _hardy_predict_spec(
+        self, context: RunContext, strategy: Strategy, saved_layout: Layout | None
+    ) -> TrainerSpec:
+        return self._hardy_spec(context, strategy, saved_layout)
 
     def _hardy_view(self) -> TrainerView:
         return self.__view
@@ -280,24 +389,24 @@ class Trainer:
                 raise UsageError(f"{type(self).__name__}.__init__ must call super().__init__(cfg).")
         if self.__is_running:
             raise UsageError(
-                "fit() and validate() cannot be called from a hook or a step. See trainer.validation.every_steps."
+                "fit(), validate(), test() and predict() cannot be called from a hook or a step. "
+                "See trainer.validation.every_steps."
             )
 
-    def __run(self, work: Callable[[Session], T], config: Config) -> T:
+    def __run(self, work: Callable[[Session], T], config: Config, folder: Folder, progress: Progress) -> T:
         if Standby.current:
             Standby.current.wait()
             self.__place = find_placement()  # Only now is the port known.
-        progress = self.__view.progress
         self.__is_running = True
         try:
-            result = run_in_session(config, self.__run_dir, self.__place, self.__device, progress, work)
+            result = run_in_session(config, folder, self.__place, self.__device, progress, work)
         finally:
             self.__is_running = False
         self.__has_model = True
         return result
 
     def __overrides(self, name: str) -> bool:
-        return getattr(getattr(self, name), "__func__", None) is not getattr(Trainer, name)
+        return overrides(self, Trainer, name)
 
     def __missing(self, name: str) -> UsageError:
         return UsageError(f"{type(self).__name__} must define {name}().")
@@ -308,3 +417,7 @@ class Trainer:
                 f"self.{name} is known only after train_dataloader(). Use it in configure_optimizers() or later."
             )
         return self.__view
+
+
+def _location(checkpoint: str | os.PathLike[str] | None) -> str | None:
+    return None if checkpoint is None else os.fspath(checkpoint)

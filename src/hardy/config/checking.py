@@ -52,6 +52,9 @@ def check_settings(given: Any, places: Mapping[str, str]) -> Settings:
     if settings.early_stopping.patience and not settings.checkpoint.monitor:
         problem = "needs a metric to watch. Set trainer.checkpoint.monitor, for example to val/loss."
         raise error_at("trainer.early_stopping.patience", problem, places)
+    if settings.validation.every_epochs and settings.validation.every_steps:
+        problem = "cannot be combined with trainer.validation.every_steps. Set one of them to null."
+        raise error_at("trainer.validation.every_epochs", problem, places)
     return settings
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from hardy.config.typos import is_typo
 
-VAGUE_NAMES = ("every", "every_steps", "max_batches", "mode")
+VAGUE_NAMES = ("every", "every_epochs", "every_steps", "max_batches", "mode")
 """Outside their sections, these may mean something else."""
 OTHER_PARALLELISM = (
     "Tensor and pipeline parallelism are not supported. To shard a model, set trainer.strategy=fsdp."
@@ -20,6 +20,7 @@ _EQUIVALENTS = {
     "default_root_dir": "run_dir",
     "every_n_train_steps": "checkpoint.every_steps",
     "train_time_interval": "checkpoint.every",
+    "check_val_every_n_epoch": "validation.every_epochs",
     "early_stopping_monitor": "checkpoint.monitor",
     "early_stopping_mode": "checkpoint.mode",
     # transformers
@@ -42,11 +43,11 @@ _ADVICE = {
     "min_epochs min_steps": "A run has no minimum length. Only early stopping ends it before its limit.",
     "limit_train_batches overfit_batches": "To train on less data, give the training DataLoader a Subset.",
     "limit_val_batches": "trainer.validation.max_batches takes a number of batches over all ranks, not a fraction.",
-    "val_check_interval check_val_every_n_epoch eval_strategy evaluation_strategy": (
+    "val_check_interval eval_strategy evaluation_strategy": (
         "Validation runs after each epoch, or every trainer.validation.every_steps optimizer steps."
     ),
     "resume ckpt_path resume_from_checkpoint": (
-        "A run resumes from its own trainer.run_dir by itself. To start from another hardy run, set "
+        "A run resumes from its own trainer.run_dir by itself. To go on from another run, set "
         "trainer.resume_from; for weights alone, trainer.init_from."
     ),
     "dirpath filename": "Checkpoints go to trainer.run_dir, under names that hardy chooses.",
@@ -63,7 +64,7 @@ _ADVICE = {
     "bf16 fp16": "Set trainer.precision to bf16-mixed or 16-mixed.",
     "use_cpu no_cuda": "Set trainer.accelerator to cpu.",
     "logger report_to": "Return loggers from configure_loggers().",
-    "callbacks": "Override the trainer's hooks, or see trainer.checkpoint and trainer.early_stopping.",
+    "callbacks": "Return them from configure_callbacks(), or pass Lightning's to LightningTrainer(callbacks=...).",
     "sync_batchnorm": "Call torch.nn.SyncBatchNorm.convert_sync_batchnorm in configure_model().",
     "gradient_checkpointing activation_checkpointing": "Turn it on in configure_model().",
     "deterministic full_determinism": "Call torch.use_deterministic_algorithms(True) in your script.",

@@ -12,6 +12,8 @@ PrecisionName = Literal["32-true", "64-true", "16-mixed", "bf16-mixed", "16-true
 class ValidationSettings:
     every_steps: Positive | None = None
     """Validate after every so many steps, instead of after each epoch."""
+    every_epochs: Positive | None = None
+    """Validate after every so many epochs."""
     max_batches: Positive | None = None
     """Use only the first batches of each validation loader."""
 

@@ -70,12 +70,14 @@ class BatchSources:
             )
         return self._open("train", loader, layout, pad)
 
-    def open_validation(self, make: Callable[[], Any], *, needs: ValidationNeeds) -> dict[str, BatchSource]:
+    def open_validation(
+        self, make: Callable[[], Any], *, needs: ValidationNeeds, split: str = "val"
+    ) -> dict[str, BatchSource]:
         """Open what `val_dataloader` returns. Where batches stay whole, the metrics are those of one process."""
         pad = self._settings.faults.replace_dropped is True  # In eval mode SyncBatchNorm has no collective.
         most, sources = self._settings.validation.max_batches, {}
-        for name, given in _by_name(make()).items():
-            loader = as_data_loader(given, "val_dataloader", partial(_make_again, make, name))
+        for name, given in _by_name(make(), split).items():
+            loader = as_data_loader(given, f"{split}_dataloader", partial(_make_again, make, name))
             if isinstance(loader.dataset, BatchFunction) and not most:
                 raise UsageError(
                     "A function that gives batches has no end. Set trainer.validation.max_batches."
@@ -209,16 +211,17 @@ class BatchSources:
         self._context.recorder.record(notice(message))
 
 
-def _by_name(given: Any) -> dict[str, Any]:
+def _by_name(given: Any, split: str) -> dict[str, Any]:
     if given is None or not holds_loaders(given):
-        return {} if given is None else {"val": given}
+        return {} if given is None else {split: given}
     return {
-        f"val/{key}": one for key, one in (given.items() if isinstance(given, Mapping) else enumerate(given))
+        f"{split}/{key}": one
+        for key, one in (given.items() if isinstance(given, Mapping) else enumerate(given))
     }
 
 
 def _make_again(make: Callable[[], Any], name: str) -> Any:
-    return _by_name(make())[name]
+    return _by_name(make(), name.partition("/")[0])[name]
 
 
 def _split_checksum(dataset: Any) -> str | None:

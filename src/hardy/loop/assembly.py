@@ -96,6 +96,7 @@ def assemble_loop(
         hooks=built.hooks,
         schedulers=built.schedulers,
         checkpoints=checkpoints,
+        evaluation_weights=built.evaluation_weights,
     )
     return TrainingLoop(
         context,

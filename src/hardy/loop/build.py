@@ -1,6 +1,7 @@
 """Calling the user's `configure_*` methods, and building from them what training, validating and replay all need."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,14 +11,16 @@ from torch import nn
 from hardy import seeds
 from hardy.config.settings import Settings
 from hardy.data.adapters import WrappedLoader, as_data_loader
-from hardy.data.batch import BatchSource, Layout
+from hardy.data.batch import BatchSource, Layout, Unit
 from hardy.data.sources import BatchSources
 from hardy.distributed.context import RunContext
 from hardy.errors import UsageError
 from hardy.faults.skip_log import SkipLog
 from hardy.loop.adjustments import Adjustments
+from hardy.loop.callback_checks import callbacks_by_name, check_hooks
 from hardy.loop.epoch_hooks import EpochHooks
 from hardy.loop.evaluation import Evaluator
+from hardy.loop.evaluation_weights import using_evaluation_weights
 from hardy.loop.fatal_batches import FatalBatches
 from hardy.loop.meta_init import MetaInit
 from hardy.loop.modes import describe_trained_in_eval, train_pretrained_parts
@@ -28,7 +31,7 @@ from hardy.parallel.strategy import Strategy
 from hardy.progress import Phase
 from hardy.rundir.events import notice
 from hardy.rundir.in_flight import InFlightStep
-from hardy.state.attributes import PLAIN_DICTS, Attributes
+from hardy.state.attributes import CALLBACKS, PLAIN_DICTS, Attributes
 from hardy.state.lock import StateLock
 from hardy.state.registry import StateRegistry
 from hardy.step.optimization import Optimization, Update, read_optimization
@@ -55,6 +58,8 @@ class Built:
     adjustments: Adjustments
     hooks: EpochHooks
     meta: MetaInit
+    evaluation_weights: Callable[[], AbstractContextManager[None]]
+    """Puts the weights that callbacks give in the model for a while."""
 
 
 def build(
@@ -71,8 +76,6 @@ def build(
     """Build the model, the data and the optimizers. With `keep_model`, only what validating the model needs."""
     settings = context.settings
     check_signatures(spec)
-    for warning in unsupported_hooks(spec.trainer_class):
-        context.recorder.record(notice(warning))
     precision = Precision(settings.precision, context.device, spec.fabric)
     attributes = Attributes(spec.namespace, settings.checkpoint.exclude)
 
@@ -98,9 +101,9 @@ def build(
         source = sources.open_training(
             loader, saved_layout, is_new_run=is_new_run, pad=_pads(attributes, settings)
         )
-        _show_length(spec.view, source.steps_per_epoch, settings)
-    make_val_loaders = partial(call, spec.val_dataloader, "val_dataloader")
-    val_sources = sources.open_validation(make_val_loaders, needs=spec.validation_needs)
+        _show_sizes(spec.view, source, settings)
+    make_val_loaders = partial(call, spec.val_dataloader, f"{spec.split}_dataloader")
+    val_sources = sources.open_validation(make_val_loaders, needs=spec.validation_needs, split=spec.split)
     optimization = Optimization()
     if source is not None:
         given = call(spec.configure_optimizers, "configure_optimizers")
@@ -112,9 +115,15 @@ def build(
         if loader is not None and isinstance(loader.dataset, WrappedLoader):  # Its state is the stream's.
             managed.append(loader.dataset.loader)
         attributes = Attributes(spec.namespace, settings.checkpoint.exclude, managed)
+    if not keep_model:
+        spec.namespace[CALLBACKS] = callbacks_by_name(call(spec.configure_callbacks, "configure_callbacks"))
         place_modules(attributes, precision)
-        if not spec.is_lightning:
-            train_pretrained_parts(attributes, optimization.optimizers)
+    check_hooks(spec.namespace[CALLBACKS].values(), spec.split)
+    for owner in (spec.trainer_class, *map(type, attributes.callbacks().values())):
+        for warning in unsupported_hooks(owner):
+            context.recorder.record(notice(warning))
+    if source is not None and not spec.is_lightning:
+        train_pretrained_parts(attributes, optimization.optimizers)
     _check_attributes(attributes, settings.checkpoint.exclude)
     schedulers = Schedulers(optimization.scheduled)
     state = StateRegistry(
@@ -157,6 +166,7 @@ def build(
         adjustments,
         hooks,
         meta,
+        partial(using_evaluation_weights, spec.callbacks, state, strategy),
     )
 
 
@@ -205,7 +215,12 @@ def make_transactions(
     ]
 
 
-def _show_length(view: TrainerView, steps_per_epoch: int | None, settings: Settings) -> None:
+def _show_sizes(view: TrainerView, source: BatchSource, settings: Settings) -> None:
+    layout, steps_per_epoch = source.layout, source.steps_per_epoch
+    units = layout.advance * (layout.world_size if layout.sharded else 1)
+    view.global_batch_size = (
+        units if layout.unit is Unit.SAMPLES else layout.batch_size and units * layout.batch_size
+    )
     by_epochs = settings.max_epochs and steps_per_epoch and settings.max_epochs * steps_per_epoch
     view.has_data, view.steps_per_epoch = True, steps_per_epoch
     view.total_steps = min(filter(None, (by_epochs, settings.max_steps)), default=None)

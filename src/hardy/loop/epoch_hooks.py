@@ -100,11 +100,11 @@ class EpochHooks:
                 self._schedulers.tick("epoch", progress.metrics)
             progress.epoch, progress.cursor, progress.epoch_started = progress.epoch + 1, 0, False
 
-    def end_validation(self, metrics: dict[str, float]) -> dict[str, float]:
+    def end_validation(self, metrics: dict[str, float], split: str = "val") -> dict[str, float]:
         """Return the metrics with what the hook has added, such as a score that is no mean."""
         with eval_mode_for_hook(self._state) if self._callbacks.has(Hook.VALIDATION_END) else nullcontext():
             logged = self.call(Hook.VALIDATION_END, metrics)
-        metrics = read_values(metrics) | {full_name(name, "val"): value for name, value in logged.items()}
+        metrics = read_values(metrics) | {full_name(name, split): value for name, value in logged.items()}
         for name, value in metrics.items():
             if not math.isfinite(value):
                 self._warn_of_nonfinite(name, value)
@@ -122,6 +122,9 @@ class EpochHooks:
             self._context.recorder.record(replace(notice(f"{warning} {effect} {advice}"), cause=warning))
         else:
             self._warn_once(f"{warning} {advice}")
+
+    def tear_down(self) -> None:
+        self._callbacks.call(Hook.TEARDOWN)
 
     def end_fit(self) -> None:
         with self._state.lock:

@@ -72,6 +72,7 @@ def open_loggers(spec: TrainerSpec, run: OwnedRun, session: Session) -> None:
     loggers = Loggers(
         spec.configure_loggers, run.folder, session.config.flat, context.progress.step, context.recorder
     )
+    spec.view.loggers = loggers.given
     session.cleanup.callback(lambda: loggers.close(session.final_state))
     seconds, on_error = beat_seconds(run.folder), context.recorder.record_thread_error
     session.cleanup.callback(PeriodicThread("hardy-loggers", seconds, loggers.flush, on_error).close)

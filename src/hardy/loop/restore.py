@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from hardy.checkpoint.catalog import Catalog, Name
+from hardy.checkpoint.catalog import Catalog, Name, locate
 from hardy.checkpoint.manifest import Manifest
 from hardy.checkpoint.reader import Checkpoint
 from hardy.checkpoint.storage_errors import explain_storage_error, retry_io
@@ -112,6 +112,12 @@ class Restorer:
         self._state.note_initial_weights()
         if names and not saved:
             self._notice(f"Built on the meta device, and initialised anew: self.{abbreviate(names, 3)}.")
+
+    def from_other_run(self, location: str, which: str = "latest") -> str:
+        """Load what a user has named, and return where it was found."""
+        folders = self._peers.run_on_all("locate", lambda: locate(location, which))
+        names = self._peers.broadcast("names", [folder.name for folder in folders])
+        return str(folders[0].parent / self.from_first_good(folders[0].parent, names, is_own=False))
 
     def from_first_good(self, root: Folder, names: Sequence[str], *, is_own: bool) -> str:
         """Load the first of these that is intact, and return its name. `is_own` says that it is this run's."""

@@ -21,12 +21,12 @@ _LIGHTNING_HOOKS = {
 }
 
 
-def unsupported_hooks(trainer: type) -> list[str]:
-    """Warnings of Lightning's hooks. They are no errors, since the trainer's own code may call them."""
+def unsupported_hooks(owner: type) -> list[str]:
+    """Warnings of Lightning's hooks. They are no errors, since the class's own code may call them."""
     return [
         f"WARNING: hardy never calls {name}(). Its hook for that is {ours}()."
         for name, ours in _LIGHTNING_HOOKS.items()
-        if hasattr(trainer, name)
+        if hasattr(owner, name)
     ]
 
 
@@ -35,13 +35,19 @@ def check_signatures(spec: TrainerSpec) -> None:
     steps = {"training_step": spec.training_step, "validation_step": spec.validation_step}
     for name, method in (steps | {hook.value: method for hook, method in spec.hooks.items()}).items():
         arguments = takes.get(name, [])
-        try:
-            inspect.signature(method, follow_wrapped=False).bind(*arguments)
-        except TypeError as error:
-            raise UsageError(
-                f"hardy calls {name}({', '.join(['self', *arguments])}), which does not fit its definition: "
-                f"{error}. The place in the run is in self.step and self.epoch."
-            ) from None
+        is_of_test = spec.split == "test" and name in ("validation_step", "on_validation_end")
+        check_signature(getattr(method, "__name__", name) if is_of_test else name, method, arguments, "self")
+
+
+def check_signature(name: str, method: Callable[..., Any], arguments: list[str], trainer: str) -> None:
+    """`trainer` is what the method calls it."""
+    try:
+        inspect.signature(method, follow_wrapped=False).bind(*arguments)
+    except TypeError as error:
+        raise UsageError(
+            f"hardy calls {name}({', '.join(['self', *arguments])}), which does not fit its definition: "
+            f"{error}. The place in the run is in {trainer}.step and {trainer}.epoch."
+        ) from None
 
 
 def check_returns(steps: Sequence[Callable[[Any], Any]]) -> None:

@@ -37,6 +37,12 @@ class TrainingLoop:
     vote: Vote
 
     def run(self) -> None:
+        try:
+            self._run()
+        finally:
+            self.hooks.tear_down()
+
+    def _run(self) -> None:
         while True:  # Again after each rollback.
             with self.rollback.handling_bad_state(), self.checkpoints.saving_on_stop():
                 self.checkpoints.save(SaveReason.START)

@@ -59,6 +59,8 @@ class UnsavedWarnings:
         ]
         model = type(self._attributes.namespace["model"])
         restored = self._set_at_start | _names_in(model, *_RESTORING_METHODS)
+        for callback in self._attributes.users_callbacks().values():
+            restored |= _names_in(type(callback), "on_fit_start", *_RESTORING_METHODS)
         self._warned.update(name for name in changed if name.rpartition(".")[2] in restored)
         self._warn(
             changed,
@@ -74,6 +76,8 @@ class UnsavedWarnings:
     def _warn(self, names: list[str], message: str) -> None:
         if new := [name for name in names if name not in self._warned]:
             self._warned.update(new)
+            if any(name.startswith("self.callbacks.") for name in new):
+                message += " A callback can define state_dict() and load_state_dict()."
             self._recorder.record(notice(f"WARNING: {message.format(abbreviate(new, 4))}"))
 
     def _plain_values(self) -> dict[str, object]:
@@ -93,7 +97,8 @@ class UnsavedWarnings:
         """A version of each public value of the trainer and its top modules, such as a LightningModule."""
         attributes = self._attributes
         modules = {path: m for path, m in attributes.modules().items() if not attributes.is_excluded(path)}
-        restored = {path: _names_in(type(module), *_RESTORING_METHODS) for path, module in modules.items()}
+        owners = modules | attributes.users_callbacks()
+        restored = {path: _names_in(type(owner), *_RESTORING_METHODS) for path, owner in owners.items()}
         versions = {
             found.label: _version_of(found.value, ignored)
             for found in find_unsaved(attributes, modules.items())
@@ -105,7 +110,8 @@ class UnsavedWarnings:
         """A version of each value, in any module, that the code reads before it sets it, such as a hidden state."""
         attributes = self._attributes
         owners = {path: m for path, m in attributes.submodules() if not attributes.is_excluded(path)}
-        kinds: dict[str, Any] = {"": self._trainer} | {path: type(module) for path, module in owners.items()}
+        kinds: dict[str, Any] = {"": self._trainer}
+        kinds |= {path: type(owner) for path, owner in (owners | attributes.users_callbacks()).items()}
         names = {path: read_before_set(kind) for path, kind in kinds.items()}
         return {
             found.label: version

@@ -1,7 +1,8 @@
 """Validating during training, and acting on the metrics: plateau schedulers, early stopping, the best checkpoint."""
 
 import math
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 
 from hardy.checkpoint.schedule import SaveReason
 from hardy.distributed.context import RunContext
@@ -30,11 +31,12 @@ class Validation:
         hooks: EpochHooks,
         schedulers: Schedulers,
         checkpoints: Checkpoints,
+        evaluation_weights: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._context, self._settings, self._progress = context, context.settings, context.progress
         self._evaluator, self._state, self._hooks = evaluator, state, hooks
         self._schedulers, self._checkpoints = schedulers, checkpoints
-        self._strategy = strategy
+        self._strategy, self._evaluation_weights = strategy, evaluation_weights
 
     def run_if_due(self) -> None:
         """Validate if this step is due. A resumed run may also still have to act on the last validation."""
@@ -43,7 +45,8 @@ class Validation:
             self._run(_SCHEDULED)
 
     def run_after_epoch(self) -> None:
-        if self._settings.validation.every_steps is None:
+        settings = self._settings.validation
+        if settings.every_steps is None and (self._progress.epoch + 1) % (settings.every_epochs or 1) == 0:
             self._run(_SCHEDULED)
         if not self._evaluator.sources:
             self._require(self._schedulers.monitors)
@@ -63,17 +66,20 @@ class Validation:
         """Validate, and note that in the progress. After a stop or a crash on the way, it runs again."""
         state = self._state
         state.begin_step()
-        state.weight_check.begin()
-        with ExitStack() as eval_mode:
-            eval_mode.enter_context(state.eval_mode())
+        with ExitStack() as evaluating:
+            evaluating.enter_context(self._evaluation_weights())
+            state.weight_check.begin()
+            evaluating.enter_context(state.eval_mode())
             try:
                 result = self._evaluator.run(self._may_stop)
             except StopTraining as stop:
-                eval_mode.close()
+                changes_weights = self._have_weights_changed()
+                if not changes_weights:
+                    state.weight_check.end()
+                evaluating.close()
                 state.undo_step()
-                if self._have_weights_changed():
+                if changes_weights:
                     raise StopWithoutSaving(stop.error) from None
-                state.weight_check.end()
                 raise
             self._sync_buffers()
             changes_weights = self._have_weights_changed()
@@ -82,8 +88,9 @@ class Validation:
                 state.weight_check.end()
                 self._progress.validation_changes_weights |= changes_weights
                 self._note(result, self._hooks.end_validation(result.metrics), occasion)
-                eval_mode.close()
-        if result.had_errors and self._have_weights_changed():
+                self._evaluator.forget_collected()
+                has_left_weights = result.had_errors and state.weight_check.have_changed()
+        if result.had_errors and self._on_any_rank(has_left_weights):
             with state.lock:
                 self._progress.mark_inexact("a failed validation step left other weights in the model")
             warning = (
@@ -100,8 +107,11 @@ class Validation:
             self._strategy.sync_resized_buffers(self._state.buffers)
 
     def _have_weights_changed(self) -> bool:
+        return self._on_any_rank(self._state.weight_check.have_changed())
+
+    def _on_any_rank(self, have_weights_changed: bool) -> bool:
         self._context.activity.enter(Phase.REDUCE)
-        return any(self._context.peers.gather("swapped", self._state.weight_check.have_changed()))
+        return any(self._context.peers.gather("swapped", have_weights_changed))
 
     def _may_stop(self) -> bool:
         """Whether a stop now would lose nothing. Once a validation is known to swap weights, a save precedes it."""

@@ -18,7 +18,7 @@ from hardy.distributed.stalls import Stage
 from hardy.errors import StopTraining, UsageError
 from hardy.fsdp_compat import is_dtensor
 from hardy.parallel.buffer_sync import BufferSync
-from hardy.parallel.strategy import Reducer, Strategy
+from hardy.parallel.strategy import Reducer, Strategy, T
 from hardy.progress import Phase
 from hardy.state.attributes import Attributes
 from hardy.state.buffers import Buffers
@@ -54,6 +54,11 @@ class DDPStrategy(Strategy):
         if dense := [t for t in tensors if t.layout is torch.strided and not (t.is_meta or is_dtensor(t))]:
             with torch.no_grad():
                 compat.broadcast_coalesced(self._group, dense, source=0)
+
+    def gather_objects(self, value: T) -> list[T]:
+        every: list[Any] = [None] * self._group.size()
+        dist.all_gather_object(every, value, self._group)
+        return every
 
     def sync_initial_state(self, attributes: Attributes) -> None:
         """Broadcast rank 0's weights. The seeds make them equal already, unless the code draws from elsewhere."""

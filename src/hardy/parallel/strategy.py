@@ -111,5 +111,9 @@ class Strategy:
     def broadcast(self, tensors: list[torch.Tensor]) -> None:
         """Give all ranks rank 0's values."""
 
+    def gather_objects(self, value: T) -> list[T]:
+        """Every rank's value, by rank. Unlike those of `Peers`, it may be large and hold tensors."""
+        return [value]
+
     def sync_initial_state(self, attributes: Attributes) -> None:
         """Make the ranks' models equal at the start of a run."""

@@ -8,22 +8,23 @@ from typing import Any
 import torch
 
 from hardy import compat
-from hardy.state.attributes import PLAIN_DICTS, Attributes
+from hardy.state.attributes import CALLBACKS, PLAIN_DICTS, Attributes
 from hardy.state.unsaved import MODULE_INTERNALS
 
 _MOST_KEYS, _MOST_LEVELS, _MOST_ELEMENTS = 64, 2, 4096
 
 
 class Accumulators:
-    """The lists, numbers and small tensors of the trainer and its top-level modules, also in small dicts.
+    """The lists, numbers and small tensors of the trainer, its callbacks and top modules, also in small dicts.
 
     Only a list's length is noted, so this takes no longer as outputs pile up.
     """
 
     def __init__(self, attributes: Attributes) -> None:
         self._undos: list[Callable[[], object]] = []
-        for owner in (attributes.namespace, *map(vars, attributes.modules().values())):
-            for name in owner.keys() - MODULE_INTERNALS - set(PLAIN_DICTS):
+        owners = attributes.modules() | attributes.users_callbacks()
+        for owner in (attributes.namespace, *map(vars, owners.values())):
+            for name in owner.keys() - MODULE_INTERNALS - {*PLAIN_DICTS, CALLBACKS}:
                 self._note(owner, name, 0)
 
     def restore(self) -> None:

@@ -16,6 +16,8 @@ from hardy import compat
 from hardy.fsdp_compat import is_unit, shards_by_whole
 
 PLAIN_DICTS = ("state", "rank_state")
+CALLBACKS = "_hardy_callbacks"
+"""The trainer's attribute that holds its callbacks by name. They are saved as `callbacks.NAME`."""
 _FIXED = (int, float, str, bytes, tuple, frozenset, type(None))
 
 Aliases = dict[str, list[Any]]
@@ -128,13 +130,25 @@ class Attributes:
         return found
 
     def _candidates(self) -> Iterator[tuple[str, Any]]:
-        names = sorted(self.namespace.keys() - PLAIN_DICTS, key=lambda name: (name != "model", name))
+        names = sorted(
+            self.namespace.keys() - {*PLAIN_DICTS, CALLBACKS}, key=lambda name: (name != "model", name)
+        )
         for name in names:
             value = self.namespace[name]
             yield name, value
+            if name == "model":  # Before any attribute that also holds one.
+                yield from self.callbacks().items()
             if type(value) in (list, tuple, dict) and len(value) <= 1000:
                 for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                     yield f"{name}.{key}", item
+
+    def callbacks(self) -> dict[str, Any]:
+        return {f"callbacks.{name}": item for name, item in self.namespace.get(CALLBACKS, {}).items()}
+
+    def users_callbacks(self) -> dict[str, Any]:
+        """The objects whose code the user wrote, without any adapter around them."""
+        inner = {name: getattr(item, "_hardy_wrapped", item) for name, item in self.callbacks().items()}
+        return {name: item for name, item in inner.items() if not type(item).__module__.startswith("hardy.")}
 
     def modules(self) -> dict[str, nn.Module]:
         return {name: value for name, value in self.stateful().items() if isinstance(value, nn.Module)}

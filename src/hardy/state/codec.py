@@ -4,7 +4,7 @@ import base64
 import math
 import pathlib
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,22 @@ _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 _BY_ROW, _BY_COLUMN = (torch.sparse_csr, torch.sparse_bsr), (torch.sparse_csc, torch.sparse_bsc)
 _SPARSE = {str(layout): layout for layout in (torch.sparse_coo, *_BY_ROW, *_BY_COLUMN)}
+
+
+Substitutes = dict[tuple[object, ...], torch.Tensor]
+"""What to save in place of live tensors, by their `identity_of`."""
+
+
+def identity_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Equal for a tensor, its `detach()` and any that is tied to it."""
+    return (*memory_of(tensor), tensor.dtype, local_of(tensor).shape, local_of(tensor).stride())
+
+
+def substitutes_for(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Substitutes:
+    """From pairs of a live tensor and its copy. They are given as the `Encoder` holds them."""
+    local = ([local_of(tensor).detach() for tensor in pair] for pair in pairs)
+    real = ([torch.view_as_real(t) if t.is_complex() else t for t in pair] for pair in local)
+    return {identity_of(live): copied for live, copied in real}
 
 
 class Encoder:

@@ -14,7 +14,7 @@ from hardy.errors import DamagedCheckpoint, UsageError
 from hardy.state.attribute_entries import AttributesEntry, GeneratorsEntry
 from hardy.state.attributes import Attributes
 from hardy.state.buffers import Buffers
-from hardy.state.codec import Encoder
+from hardy.state.codec import Encoder, identity_of
 from hardy.state.entry import Entry, Placement, Targets, Undo
 from hardy.state.lock import StateLock
 from hardy.state.metric_entries import MetricsEntry, OwnMetricsEntry
@@ -30,6 +30,7 @@ from hardy.state.simple_entries import (
     StreamEntry,
 )
 from hardy.state.source import Sections, StateSource, tensor_keys
+from hardy.state.swapped_weights import SwappedWeights
 from hardy.state.weight_check import WeightCheck
 from hardy.tensors import is_equal, is_finite
 
@@ -95,6 +96,7 @@ class StateRegistry:
             MetricsEntry(context, attributes, saves_metrics),
             WeightCheck(attributes),
         )
+        self.swapped = SwappedWeights(attributes, lock)
         optimizer_states = [OptimizerState(optimizer) for optimizer in optimizers]
         # A tensor that several entries hold is stored once, under the first of them.
         self.entries = [
@@ -202,6 +204,8 @@ class StateRegistry:
                     stable.update(islice(into.tensors, known, None))
         weights = (self._weights().keys() - self._never_finite) & encoder.tensors.keys()
         self._check_blocks(encoder, own_encoder)
+        if substitutes := self.swapped.substitutes():
+            encoder.tensors = {key: substitutes.get(identity_of(t), t) for key, t in encoder.tensors.items()}
         shards = {key: encoder.tensors.pop(key) for key in encoder.blocks}
         return Captured(
             replicated,

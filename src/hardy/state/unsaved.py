@@ -11,7 +11,7 @@ from torch import nn
 
 from hardy import compat
 from hardy.fsdp_compat import FSDP_ATTRIBUTES
-from hardy.state.attributes import PLAIN_DICTS, Attributes
+from hardy.state.attributes import CALLBACKS, PLAIN_DICTS, Attributes
 from hardy.state.metrics import find_metrics
 
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -63,11 +63,16 @@ def saved_ids(attributes: Attributes) -> set[int]:
 
 
 def find_unsaved(attributes: Attributes, modules: Iterable[tuple[str, nn.Module]]) -> Iterator[UnsavedValue]:
-    """The unsaved attributes of the trainer and of these modules, and the modules' non-persistent buffers."""
+    """The unsaved attributes of the trainer, its callbacks and these modules, and their non-persistent buffers."""
     saved, stateful = saved_ids(attributes), attributes.stateful()
     for name, value in attributes.namespace.items():
-        if name not in stateful and id(value) not in saved:
+        if name not in stateful and id(value) not in saved and name != CALLBACKS:
             yield UnsavedValue("", name, value)
+    for path, callback in attributes.users_callbacks().items():
+        if path not in stateful:  # What a `state_dict` leaves out cannot be told.
+            yield from (
+                UnsavedValue(path, n, value) for n, value in vars(callback).items() if id(value) not in saved
+            )
     modules = list(modules)
     metrics = find_metrics(modules)
     for path, module in (pair for pair in modules if pair[0] not in metrics):

@@ -155,6 +155,8 @@ class UnrecordedValues:
 
 
 def full_name(name: str, prefix: str) -> str:
+    if prefix.partition("/")[0] == "test":  # One step or hook may serve both.
+        name = name.removeprefix("val/")
     is_whole = name.startswith(f"{prefix}/") or ("/" not in prefix and name.startswith(("train/", "val/")))
     return name if is_whole else f"{prefix}/{name.removeprefix('val/')}"
 

@@ -299,6 +299,7 @@ class Transaction:
         if not self._has_after_hook:
             return {}
         self._view.step_outputs = [output.everything for _, output in result.outputs]
+        self._view.updated = self.update.optimizers
         self._call_hook(Hook.AFTER_UPDATE)
         self._view.step_outputs = []
         return self._view.log.take()

@@ -6,6 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from hardy.progress import Progress
+from hardy.step.collected import CollectedValues, Rows
 from hardy.step.outputs import LoggedValues
 
 
@@ -21,3 +22,9 @@ class TrainerView:
     optimizers: list[Optimizer] = field(default_factory=list)
     step_outputs: list[dict[str, Any]] = field(default_factory=list)
     val_name: str | None = None
+    global_batch_size: int | None = None
+    loggers: list[Any] = field(default_factory=list)
+    updated: list[Optimizer] = field(default_factory=list)
+    """In `on_after_update`: the optimizers that have just stepped."""
+    collecting: CollectedValues = field(default_factory=CollectedValues)
+    collected: dict[str, Rows] | None = None

@@ -48,6 +48,7 @@ def _shorten(steps: int, settings: Settings) -> dict[str, Any]:
         "time_limit": None,
         "early_stopping.patience": None,
         "validation.every_steps": min(settings.validation.every_steps or steps, max(2, steps // 3)),
+        "validation.every_epochs": None,
         "validation.max_batches": min(batches, settings.validation.max_batches or batches),
         "checkpoint.every_steps": max(2, steps // 4),
         "checkpoint.every": "auto",

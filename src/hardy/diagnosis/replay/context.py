@@ -158,7 +158,7 @@ class ReplayContext:
 
     def _enter_epoch(self, epoch: int, first_step: int) -> None:
         self.progress.step, self.progress.epoch = first_step, epoch
-        if Hook.EPOCH_START in self.spec.hooks:
+        if self.spec.callbacks.has(Hook.EPOCH_START):
             self.built.hooks.call(Hook.EPOCH_START)
             if epoch == self._begun_epoch and (folder := self._loaded):
                 # What the hook did to the dataset is wanted. What it did to the state must not count twice.

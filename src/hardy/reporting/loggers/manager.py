@@ -44,7 +44,8 @@ class Loggers:
             if value != HIDDEN and not key.startswith(DIGEST_PREFIX)
         }
         seen: Counter[str] = Counter()
-        for logger in self._make(make):
+        self.given = self._make(make)
+        for logger in self.given:
             seen[kind := type(logger).__name__] += 1
             name = kind if seen[kind] == 1 else f"{kind}-{seen[kind]}"
             adapter, on_error = adapter_for(logger), partial(self._report_error, name)

@@ -1,0 +1,52 @@
+"""Building the model and loading its weights outside `fit`. It only reads the run folder."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hardy.checkpoint.catalog import Catalog
+from hardy.data.sources import BatchSources
+from hardy.distributed.context import RunContext
+from hardy.loop.build import Built, build
+from hardy.loop.restore import Restorer
+from hardy.loop.session import Session
+from hardy.loop.spec import TrainerSpec
+from hardy.parallel.strategy import Strategy
+from hardy.rundir.events import notice
+from hardy.rundir.storage import Folder
+
+
+def load_model(
+    spec: TrainerSpec,
+    context: RunContext,
+    session: Session,
+    strategy: Strategy,
+    sources: BatchSources,
+    *,
+    run_dir: Folder,
+    checkpoint: str | None,
+    has_model: bool,
+) -> Built:
+    """Load a checkpoint, or else keep the model that an earlier call has left, if the trainer `has_model`."""
+    keep_model = has_model and checkpoint is None
+    built = build(spec, context, session.lock, strategy, sources, keep_model=keep_model)
+    if not keep_model:
+        _restore(built, session.config.flat, checkpoint, context, run_dir)
+    return built
+
+
+def _restore(
+    built: Built, config: Mapping[str, Any], checkpoint: str | None, context: RunContext, run_dir: Folder
+) -> None:
+    settings, peers = context.settings, context.peers
+    restorer = Restorer(context, built.state, built.meta, built.train_source, config)
+    which = checkpoint if checkpoint in ("latest", "best") else None
+    location = settings.run_dir if which else checkpoint
+    if checkpoint is None:
+        has_own = peers.broadcast("has own", any(name.step for name in Catalog(run_dir).list().usable))
+        location = settings.run_dir if has_own else settings.resume_from
+    if location is not None:
+        restorer.from_other_run(location, which or "latest")
+        return
+    restorer.from_start()
+    if not settings.init_from:
+        context.recorder.record(notice(f"{run_dir} has no checkpoint, so this uses the model as configured."))
