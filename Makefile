@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 OLDEST := .venv/oldest
-OLDEST_TESTS := tests/loop tests/state tests/data tests/distributed tests/launch \
+OLDEST_TESTS := tests/loop tests/state tests/data tests/distributed tests/launch tests/prediction \
 	tests/faults/test_resume.py tests/faults/test_data.py \
 	tests/recovery/test_standby.py::test_a_standby_waits_before_what_only_a_real_rank_can_do \
 	tests/compatibility/test_stored_runs.py tests/compatibility/test_versions.py \
@@ -35,7 +35,7 @@ lint: .venv/has-dev
 	$(BIN)/lint-imports
 
 bench: .venv/has-dev .venv/has-torchft
-	for name in overhead buffers bad_samples checkpoints sharded many_shards status history restart recovery snapshots chaos fault_matrix soak; do $(BIN)/python benchmarks/$$name.py || failed=1; done; \
+	for name in overhead buffers bad_samples checkpoints sharded prediction many_shards status history restart recovery snapshots chaos fault_matrix soak; do $(BIN)/python benchmarks/$$name.py || failed=1; done; \
 	test -z "$$failed"
 
 $(BIN)/pip:
@@ -53,7 +53,7 @@ $(BIN)/pip:
 
 .venv/has-oldest: pyproject.toml | $(BIN)/pip
 	micromamba create --quiet --yes --prefix $(abspath $(OLDEST)) --channel conda-forge python=3.10 'pytorch=2.6.0=cpu_generic*' pip
-	$(OLDEST)/bin/python -m pip install --quiet --editable '.[examples,gpu-check]' hypothesis torchdata
+	$(OLDEST)/bin/python -m pip install --quiet --editable '.[examples,predict,gpu-check]' hypothesis torchdata
 	$(OLDEST)/bin/python -c 'import torch; assert torch.__version__.startswith("2.6."), "Installing hardy has replaced torch."'
 	touch $@
 

@@ -19,7 +19,9 @@ def main(argv: Sequence[str]) -> int:
     args = parser.parse_args(argv)
     with explaining_storage_errors(args.run):
         run = find_run(args.run)
-        if (named := run.parent if is_prediction(run) else run).path.startswith(f"{open_folder(args.run).path}/"):
+        if (named := run.parent if is_prediction(run) else run).path.startswith(
+            f"{open_folder(args.run).path}/"
+        ):
             raise UsageError(f"{args.run} is not a run, but holds one. To stop that, name it: {named}")
         overview = read_overview(run)
         if overview.state not in (RunState.RUNNING, RunState.INTERRUPTED):

@@ -58,7 +58,7 @@ def split_in_pairs(indices: list[Any], first: int, data_rank: DataRank) -> list[
     ]
 
 
-def split_batches(batches: list[Sequence[Any]], first: int, data_rank: DataRank, pad: bool) -> list[Slot]:
+def split_batches(batches: Sequence[Sequence[Any]], first: int, data_rank: DataRank, pad: bool) -> list[Slot]:
     """This rank's part of several micro-batches that must stay whole."""
     every = []
     for number, batch in enumerate(batches):

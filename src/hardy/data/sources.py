@@ -14,6 +14,7 @@ from xxhash import xxh3_64_hexdigest
 from hardy.data import order
 from hardy.data.adapters import BatchFunction, as_data_loader, holds_loaders
 from hardy.data.batch import BatchSource, Layout, Unit, ValidationNeeds
+from hardy.data.in_order import WholeBatchSource, in_dataset_order
 from hardy.data.iterable import IterableSource
 from hardy.data.map_style import MapStyleSource
 from hardy.data.sample_retries import SampleLoader
@@ -21,7 +22,7 @@ from hardy.data.sharding import deals_one_random_order, differs_between_ranks
 from hardy.data.stream_reader import keeps_own_state
 from hardy.distributed.context import RunContext
 from hardy.distributed.placement import DataRank
-from hardy.errors import UsageError
+from hardy.errors import StopTraining, UsageError
 from hardy.faults.classification import Classifier
 from hardy.faults.skip_log import SkipLog
 from hardy.rundir.events import notice
@@ -90,6 +91,28 @@ class BatchSources:
             sources[name] = self._open(name, loader, layout, pad)
         return sources
 
+    def open_prediction(self, make: Callable[[], Any]) -> BatchSource:
+        loader = in_dataset_order(as_data_loader(make(), "predict_dataloader", make))
+        ranks, size = self._data_rank.ranks, loader.batch_size or 1
+        layout = Layout(
+            unit=Unit.SAMPLES,
+            per_step=ranks * size,
+            batch_size=size,
+            accumulation=1,
+            dataset_size=order.length(loader.dataset),
+            world_size=ranks,
+            sharded=False,
+            split=_split_checksum(loader.dataset),
+        )
+        compares = ranks > 1 and self._settings.sharded_by_rank is not False
+        if compares and differs_between_ranks(loader, layout, self._context, lambda: None):
+            problem = (
+                "predict_dataloader() gives each rank other data. Return the whole dataset on all of them: hardy "
+                "divides it. If it is the same already, set trainer.sharded_by_rank=false."
+            )
+            raise StopTraining(UsageError(problem))
+        return self._open("predict", loader, layout, pad=False)
+
     def _must_split(self, loader: DataLoader[Any], layout: Layout, needs: ValidationNeeds) -> bool:
         batches, ranks = order.length(loader.batch_sampler) or 0, layout.world_size
         most = self._settings.validation.max_batches or math.inf
@@ -118,7 +141,8 @@ class BatchSources:
                 replaces_dropped=pad,
                 shard=self._data_rank.rank if layout.sharded else None,
             )
-            source = MapStyleSource(name, loader, layout, self._data_rank, pad, self._context, samples)
+            kind = WholeBatchSource if name == "predict" else MapStyleSource
+            source = kind(name, loader, layout, self._data_rank, pad, self._context, samples)
         self._opened.append(source)
         return source
 

@@ -21,17 +21,26 @@ from hardy.step.retries import step_event
 from hardy.step.vote import StepReport, Vote
 from hardy.step.waiting import Waiting
 
-Step = Callable[[MicroBatch], None]
+Step = Callable[[MicroBatch], object]
 """Runs the user's code and keeps its results. If it raises, it has kept nothing."""
 
 
 class BatchRetries:
+    skips_whole_batches = True
+    """Whether the "skip" of `classify_error` is for the batch. If not, its samples are searched at once."""
+
     def __init__(
-        self, context: RunContext, strategy: Strategy, fatal: FatalBatches, classify: Classifier, what: str
+        self,
+        context: RunContext,
+        strategy: Strategy,
+        fatal: FatalBatches,
+        classify: Classifier,
+        what: str,
+        vote: Vote | None = None,
     ) -> None:
         """`what` names the step in messages."""
         self._context, self._strategy, self._fatal, self._classify = context, strategy, fatal, classify
-        self._vote, self._waiting = Vote(context), Waiting(context, what, fatal.in_flight)
+        self._vote, self._waiting = vote or Vote(context), Waiting(context, what, fatal.in_flight)
         self._unexplained: set[tuple[str, int]] = set()
         """The loader and turn of batches that were skipped. They are not searched again."""
         self._has_collectives, self._usual_seconds = False, 0.0
@@ -49,7 +58,7 @@ class BatchRetries:
                 StepReport(StepError(self._fatal.failure(which), self._context.peers.rank, indices))
             )
         self._fatal.begin(which, batch, partial(self._probe, probe))
-        report = self._run_with_retries(name, turn, batch, step)
+        report = self._run_with_retries(name, turn, batch, step, probe)
         self._fatal.in_flight.set(None)
         return report
 
@@ -58,7 +67,9 @@ class BatchRetries:
             self._try(step, micro)
             self._context.activity.unvoted_error = None
 
-    def _run_with_retries(self, name: str, turn: int, batch: Batch, step: Step | None) -> StepReport:
+    def _run_with_retries(
+        self, name: str, turn: int, batch: Batch, step: Step | None, probe: Step
+    ) -> StepReport:
         """Only the ranks that failed retry, so that nothing is counted twice."""
         own = self._attempt(batch, step) if step else StepReport()
         may_be_a_sample = batch.divide is not None and (name, turn) not in self._unexplained
@@ -71,14 +82,14 @@ class BatchRetries:
             if error.action is not Action.SKIP and tries <= self._context.settings.faults.retries:
                 self.record(EventKind.STEP_RETRIED, "Retrying", error, name)
             elif error.action is Action.SKIP or not self._waiting.pause(report, may_be_a_sample):
-                if error.action is Action.SKIP or not may_be_a_sample:
+                if (error.action is Action.SKIP and self.skips_whole_batches) or not may_be_a_sample:
                     self._waiting.note_lasting(error, was_a_sample=False)
                     self._unexplained.add((name, turn))
                     break
                 may_be_a_sample, searches = False, self._can_search(name, turn)
             if own.error and step:
                 own = (
-                    self._attempt_without_culprit(batch, step, own)
+                    self._attempt_without_culprit(batch, step, probe, own)
                     if searches
                     else self._attempt(batch, step)
                 )
@@ -104,7 +115,9 @@ class BatchRetries:
             report.weight += 0 if report.error else micro.size
         return report
 
-    def _attempt_without_culprit(self, batch: Batch, step: Step, failed: StepReport) -> StepReport:
+    def _attempt_without_culprit(
+        self, batch: Batch, step: Step, probe: Step, failed: StepReport
+    ) -> StepReport:
         """Leave out one sample after the other. The first try that works is the batch's result.
 
         A search by halves would be faster. But its parts would be counted, and a metric such as AUC needs the batch.

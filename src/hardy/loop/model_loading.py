@@ -1,6 +1,7 @@
 """Building the model and loading its weights outside `fit`. It only reads the run folder."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from hardy.checkpoint.catalog import Catalog
@@ -15,6 +16,12 @@ from hardy.rundir.events import notice
 from hardy.rundir.storage import Folder
 
 
+@dataclass(frozen=True)
+class Loaded(Built):
+    weights_from: str
+    """In words."""
+
+
 def load_model(
     spec: TrainerSpec,
     context: RunContext,
@@ -25,18 +32,25 @@ def load_model(
     run_dir: Folder,
     checkpoint: str | None,
     has_model: bool,
-) -> Built:
+) -> Loaded:
     """Load a checkpoint, or else keep the model that an earlier call has left, if the trainer `has_model`."""
     keep_model = has_model and checkpoint is None
     built = build(spec, context, session.lock, strategy, sources, keep_model=keep_model)
-    if not keep_model:
-        _restore(built, session.config.flat, checkpoint, context, run_dir)
-    return built
+    if keep_model:
+        weights_from = f"the trainer's model, at step {context.progress.step} of {run_dir}"
+    else:
+        weights_from = _restore(built, session.config.flat, checkpoint, context, strategy, run_dir)
+    return Loaded(**vars(built), weights_from=weights_from)
 
 
 def _restore(
-    built: Built, config: Mapping[str, Any], checkpoint: str | None, context: RunContext, run_dir: Folder
-) -> None:
+    built: Built,
+    config: Mapping[str, Any],
+    checkpoint: str | None,
+    context: RunContext,
+    strategy: Strategy,
+    run_dir: Folder,
+) -> str:
     settings, peers = context.settings, context.peers
     restorer = Restorer(context, built.state, built.meta, built.train_source, config)
     which = checkpoint if checkpoint in ("latest", "best") else None
@@ -45,8 +59,9 @@ def _restore(
         has_own = peers.broadcast("has own", any(name.step for name in Catalog(run_dir).list().usable))
         location = settings.run_dir if has_own else settings.resume_from
     if location is not None:
-        restorer.from_other_run(location, which or "latest")
-        return
+        return restorer.from_other_run(location, which or "latest")
     restorer.from_start()
+    strategy.sync_initial_state(built.state.attributes)
     if not settings.init_from:
         context.recorder.record(notice(f"{run_dir} has no checkpoint, so this uses the model as configured."))
+    return f"trainer.init_from={settings.init_from}" if settings.init_from else "the model as configured"

@@ -139,7 +139,9 @@ def _progress(overview: Overview) -> str:
     if overview.total_steps:
         parts[0] += f" ({100 * overview.step // overview.total_steps}%)"
     if overview.state is RunState.RUNNING and (pace := overview.seconds_per_step):
-        parts.append(f"{1 / pace:,.1f} a second" if overview.is_prediction else f"{format_duration(pace)} a step")
+        parts.append(
+            f"{1 / pace:,.1f} a second" if overview.is_prediction else f"{format_duration(pace)} a step"
+        )
     if overview.eta_seconds is not None:
         parts.append(f"ETA {format_duration(overview.eta_seconds)}")
     return ", ".join(parts)

@@ -1,0 +1,52 @@
+"""One call of `predict_step`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+
+from hardy import seeds
+from hardy.data.batch import MicroBatch
+from hardy.distributed.context import RunContext
+from hardy.parallel.strategy import Strategy
+from hardy.prediction.columns import to_table
+from hardy.progress import Phase
+from hardy.step.precision import Precision
+from hardy.step.view import TrainerView
+
+
+class PredictStep:
+    def __init__(
+        self,
+        context: RunContext,
+        step: Callable[[Any], Any],
+        precision: Precision,
+        strategy: Strategy,
+        view: TrainerView,
+    ) -> None:
+        self._context, self._step, self._precision, self._strategy = context, step, precision, strategy
+        self._view = view
+        self.rows: pa.Table | None = None
+        """Of the present batch, once it has worked."""
+        self._seed = 0
+
+    def begin(self, first_index: int) -> None:
+        """Prepare for the batch that begins there. All its tries get the same seed, on whatever rank."""
+        self.rows, self._seed = (
+            None,
+            seeds.derive(self._context.settings.seed, "predict", "step", first_index),
+        )
+
+    def keep(self, micro: MicroBatch) -> None:
+        self.rows = self.run(micro)
+
+    def run(self, micro: MicroBatch) -> pa.Table:
+        self._context.activity.enter(Phase.FORWARD)
+        seeds.seed_all(self._seed, self._context.device)
+        try:
+            with self._precision.forward_context(), self._strategy.in_step():
+                returned = self._step(self._precision.prepare(micro.data))
+        finally:
+            self._strategy.release()
+            self._view.log.take()
+        return to_table(returned, micro.indices)
