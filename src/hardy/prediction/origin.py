@@ -44,8 +44,8 @@ def require_same(first: Origin, now: Origin, output: str) -> None:
         raise UsageError(
             f"{output} was begun with other weights in self.{changed[0]}.\n"
             f"  Then: {first.source}\n  Now:  {now.source}\n"
-            "  To go on, use those weights again: if training has moved on, name their checkpoint in "
-            "predict(output, checkpoint). To predict with the new ones, use another output folder."
+            "  If training has moved on, go on with predict(output, checkpoint) and a checkpoint of that step; "
+            "'hardy verify' lists them. To predict with the new weights, use another output folder."
         )
     if first.dataset_size != now.dataset_size:
         problem = f"has {now.dataset_size} samples, and had {first.dataset_size}"
