@@ -64,7 +64,7 @@ def bare_loop(output, model, data, batch_size):
     os.makedirs(output, exist_ok=True)
     began, held = None, []
     with open(f"{output}/{rank}.parquet", "wb") as file:
-        with pq.ParquetWriter(file, schema, use_dictionary=False) as writer:
+        with pq.ParquetWriter(file, schema, compression="none", use_dictionary=False) as writer:
             for indices, (inputs, labels) in zip(
                 batches, DataLoader(data, batch_sampler=batches), strict=True
             ):
@@ -107,8 +107,8 @@ def time_rounds(folder, ranks, widths, batch_size, steps, rounds):
 
 def speed():
     cases = [
-        ("4M parameters, batches of 256", (1100, 1100, 1100, 1100), 256, 100, 5, "at least 0.95"),
-        ("0.1M parameters, batches of 256", (256,), 256, 500, 5, "none"),
+        ("4M parameters, batches of 256", (1100, 1100, 1100, 1100), 256, 60, 7, "at least 0.95"),
+        ("0.1M parameters, batches of 256", (256,), 256, 400, 3, "none"),
     ]
     for name, widths, batch_size, steps, rounds, target in cases:
         for ranks in (1, 2):

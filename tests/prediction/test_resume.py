@@ -207,7 +207,7 @@ def test_a_job_that_only_predicts_goes_on_with_the_averaged_weights_of_fit(predi
         trainer.fit()
         return trainer.model.state_dict(), trainer.average.state_dict()
 
-    trained, averaged = job.attempt(action=weights, trainer__strategy="ddp").returned[0]
+    trained, averaged = job.attempt(1, [], action=weights, trainer__strategy="ddp").returned[0]
     assert not torch.equal(trained["2.weight"], averaged["2.weight"])
     (model := make_model()).load_state_dict(trained | averaged)
     assert job.table["vector"].to_pylist() == plain_loop(model, 200, 8)

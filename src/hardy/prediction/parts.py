@@ -83,7 +83,8 @@ def join_rows(output: Folder, tables: Sequence[pa.Table], footer: Footer) -> pa.
     """The rows of the part that `footer` describes, in order, in types that also hold those of the earlier parts."""
     earlier = [_read_schema(output, footer.parts - 2).empty_table()] if footer.parts > 1 else []
     table = concatenate([*earlier, *tables] or [pa.table({INDEX: pa.array([], pa.int64())})])
-    return table.sort_by(INDEX) if len(tables) > 1 else table
+    batches = (batch for batch in table.to_batches() if batch.num_rows)  # Each is a range of its own.
+    return pa.Table.from_batches(sorted(batches, key=lambda batch: batch[INDEX][0].as_py()), table.schema)
 
 
 def write_part(output: Folder, table: pa.Table, footer: Footer, confirm: Callable[[], None]) -> None:
@@ -109,9 +110,16 @@ def _read_schema(output: Folder, number: int) -> pa.Schema:
 
 def _encode(table: pa.Table, footer: bytes) -> bytes:
     sink = pa.BufferOutputStream()
-    try:  # Looking for a dictionary in an embedding's floats takes longer than all the rest.
-        pq.write_table(table.replace_schema_metadata({_KEY: footer}), sink, use_dictionary=False)
+    # Trying to compress floats would take most of the time, and gain little.
+    floats = sum(column.nbytes for column in table.columns if _holds_floats(column.type))
+    options = {"compression": "none", "use_dictionary": False} if 2 * floats > table.nbytes else {}
+    try:
+        pq.write_table(table.replace_schema_metadata({_KEY: footer}), sink, **options)
     except pa.ArrowNotImplementedError as error:
         raise UsageError(f"predict_step() returned values that Parquet cannot hold: {error}") from None
     data: bytes = sink.getvalue().to_pybytes()
     return data
+
+
+def _holds_floats(kind: pa.DataType) -> bool:
+    return _holds_floats(kind.value_type) if pa.types.is_list(kind) else bool(pa.types.is_floating(kind))

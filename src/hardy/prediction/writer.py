@@ -11,6 +11,7 @@ import torch.distributed as dist
 from hardy.checkpoint.storage_errors import explain_storage_error, retry_io
 from hardy.loop.owned_run import OwnedRun
 from hardy.prediction.columns import concatenate
+from hardy.prediction.gathering import gather_tables
 from hardy.prediction.parts import Footer, join_rows, write_part
 from hardy.progress import Phase
 from hardy.rundir.ownership import ClaimLost
@@ -63,11 +64,8 @@ class PartWriter:
         peers, progress = self._context.peers, self._context.progress
         self.wait()
         tables, self._tables, self._bytes, self._steps = self._tables, [], 0, 0
-        own = peers.run_on_all("rows", lambda: concatenate(tables) if tables else None)
-        by_rank = [own] * peers.size
-        if self._group is not None:  # A table of many chunks is slow to pickle.
-            whole = None if own is None else own.combine_chunks()
-            dist.gather_object(whole, None if peers.rank else by_rank, dst=0, group=self._group)
+        own = peers.run_on_all("types", lambda: concatenate(tables) if tables else None)
+        tables = gather_tables(own, peers, self._group)
         self.last = replace(
             self.last,
             parts=self.last.parts + 1,
@@ -76,7 +74,7 @@ class PartWriter:
             sample_debt=sample_debt,
         )
         if peers.rank == 0:
-            self._writing = self._thread.submit(self._write, [t for t in by_rank if t is not None], self.last)
+            self._writing = self._thread.submit(self._write, tables, self.last)
         self._due_at = self._next_due()
 
     def wait(self) -> None:
