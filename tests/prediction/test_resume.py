@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import signal
+import time
 
 import pyarrow.parquet as pq
 import pytest
@@ -14,7 +15,7 @@ from prediction.tools import Learner, make_model, plain_loop
 import hardy
 from hardy import cli
 from hardy.launch import requeue
-from hardy.prediction import writer
+from hardy.prediction import loop, writer
 from hardy.rundir.storage import Folder
 
 BY_TIME_ALONE = {"trainer.checkpoint.every_steps": None}
@@ -80,11 +81,12 @@ def test_a_sharded_job_is_finished_by_other_ranks_and_another_strategy(predictin
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_signal_loses_nothing_and_the_batch_size_may_change(predicting, ranks):
-    job = predicting(**BY_TIME_ALONE)
-    assert job.attempt(ranks, [send(signal.SIGTERM, ranks - 1, "step", skip=2)]).code == 75
-    assert job.indices == list(range(3 * 8 * ranks))
+    job = predicting(size=2000, **BY_TIME_ALONE)
+    faults = [sleep(0, place="step", times=None), send(signal.SIGTERM, ranks - 1, "step", skip=2)]
+    assert job.attempt(ranks, faults).code == 75
+    assert job.indices == list(range(8 * job.plan.matches(0)))
     assert job.attempt(ranks, [], batch_size=5).code == 0
-    assert job.indices == list(range(200))
+    assert job.indices == list(range(2000))
     assert "were predicted with another batch_size" in job.log
 
 
@@ -108,8 +110,24 @@ def test_a_time_limit_and_hardy_stop_lose_nothing(predicting, capsys):
 
 def test_parts_are_closed_by_size(predicting):
     job = predicting(**BY_TIME_ALONE)
-    job.attempt(2, before=lambda: setattr(writer, "PART_BYTES", 20_000))
-    assert len(job.parts) > 2 and job.indices == list(range(200))
+    job.attempt(before=lambda: setattr(writer, "PART_BYTES", 20_000))
+    assert len(job.parts) > 3 and job.indices == list(range(200))
+
+
+def test_a_rank_does_not_wait_for_the_others_after_each_batch(predicting):
+    job = predicting(**BY_TIME_ALONE)
+    passed = job.folder / "passed"
+
+    def wait_for_other_rank(_):
+        while not passed.exists():
+            time.sleep(0.01)
+
+    faults = [
+        Fault("predict", wait_for_other_rank, index=16),
+        Fault("predict", lambda _: passed.touch(), index=56),
+    ]
+    outcome = job.attempt(2, faults, before=lambda: setattr(loop, "_SECONDS_BETWEEN_VOTES", 1000.0))
+    assert outcome.code == 0 and job.indices == list(range(200))
 
 
 def test_a_replaced_jobs_late_part_overlaps_nothing(predicting):

@@ -1,108 +1,128 @@
-"""The prediction loop. In one step each rank predicts one batch, and `Progress.step` advances by their samples."""
+"""The prediction loop. In one step each rank predicts one batch, and `Progress.step` advances by their samples.
 
+Batches differ in cost, so a vote after each step would have every rank wait for the slowest. So the ranks run up to a
+second of steps between votes. If any of those fails, all are run again with a vote each.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from itertools import chain, islice
 from time import perf_counter
 
 from hardy.data.batch import Batch, BatchSource, Drop
 from hardy.distributed.context import RunContext
-from hardy.errors import Failed, HardyError, Interrupted, RunState, StopTraining
+from hardy.errors import Failed, HardyError, RunState, StopTraining
 from hardy.faults.budget import ALWAYS_ALLOWED
-from hardy.faults.classification import Origin
-from hardy.faults.failures import ErrorKind
-from hardy.faults.restarts import BatchId
-from hardy.loop.fatal_batches import FatalBatches
 from hardy.prediction.parts import Footer
 from hardy.prediction.retries import PredictionRetries
 from hardy.prediction.step import PredictStep
 from hardy.prediction.writer import PartWriter
-from hardy.rundir.events import EventKind
 from hardy.step.budget import SkipBudget
-from hardy.step.errors import StepError
 from hardy.step.vote import StepReport
 
+_SECONDS_BETWEEN_VOTES = 1.0
+_MOST_STEPS_BETWEEN_VOTES = 64
 
-@dataclass(frozen=True)
+
 class PredictionLoop:
-    context: RunContext
-    source: BatchSource
-    step: PredictStep
-    retries: PredictionRetries
-    fatal: FatalBatches
-    budget: SkipBudget
-    writer: PartWriter
+    def __init__(
+        self,
+        context: RunContext,
+        source: BatchSource,
+        step: PredictStep,
+        retries: PredictionRetries,
+        budget: SkipBudget,
+        writer: PartWriter,
+    ) -> None:
+        self._context, self._progress, self._size = context, context.progress, writer.last.origin.dataset_size
+        self._source, self._step, self._retries = source, step, retries
+        self._budget, self._writer = budget, writer
+        self._step_seconds = _SECONDS_BETWEEN_VOTES
+        self._again: deque[Batch] = deque()
+        """Taken from the source, and not yet agreed on."""
+        longest = _MOST_STEPS_BETWEEN_VOTES * source.advance
+        self._votes_until = max((step + longest for step in retries.fatal_steps), default=0)
+        """Up to this sample every step gets a vote, so that an error or a death points to one batch."""
 
     def run(self) -> Footer:
-        progress, writer = self.context.progress, self.writer
+        writer = self._writer
         try:
-            self._run_batches()
+            with closing(self._source.batches(0, self._progress.step)) as batches:
+                self._run_batches(batches)
         except StopTraining as stop:
             # A sample that is left out of a part stays out, and what has ended the job may be why it failed.
-            if stop.error.state is not RunState.FAILED or progress.skipped_samples == writer.last.left_out:
+            if (
+                stop.error.state is not RunState.FAILED
+                or self._progress.skipped_samples == writer.last.left_out
+            ):
                 self._close_part()
             writer.wait()
             raise
         if not writer.last.is_last:
-            writer.close_part(self.budget.sample_debt)
+            writer.close_part(self._budget.sample_debt)
         writer.wait()
         return writer.last
 
-    def _run_batches(self) -> None:
-        progress = self.context.progress
-        with closing(self.source.batches(0, progress.step)) as batches:
-            for batch in batches:
-                if BatchId(progress.step, "predict") in self.fatal.deaths:
-                    self._close_part()
-                    self.writer.wait()
-                report = self._run_step(batch)
-                if report.stop and progress.step < self.writer.last.origin.dataset_size:
-                    raise StopTraining(report.stop)
-                # Not within a run of bad samples, which may yet exceed the budget and be fixed.
-                if report.save_due_or_failed and report.weight:
-                    self._close_part()
-        if progress.step != self.writer.last.origin.dataset_size:
+    def _run_batches(self, batches: Iterator[Batch]) -> None:
+        progress, writer = self._progress, self._writer
+        while batch := self._again.popleft() if self._again else next(batches, None):
+            if progress.step in self._retries.fatal_steps:
+                self._close_part()
+                writer.wait()
+            steps, began = self._steps_until_vote(), perf_counter()
+            if steps == 1:
+                taken, report = [batch], self._retries.run_one(batch, self._step)
+            else:
+                taken, report = self._retries.try_many(chain([batch], islice(batches, steps - 1)), self._step)
+            if report.error:
+                self._again, self._votes_until = deque(taken), progress.step + steps * self._source.advance
+                continue
+            self._commit(taken, report, perf_counter() - began)
+            if report.stop and progress.step < self._size:
+                raise StopTraining(report.stop)
+            # A run of bad samples may yet exceed the budget, and be fixed.
+            is_in_bad_run = any(drop.label == str(progress.step - 1) for drop in report.drops)
+            if (report.save_due_or_failed or writer.steps_left <= 0) and not is_in_bad_run:
+                self._close_part()
+        if progress.step != self._size:
             raise StopTraining(Failed("The dataset's length has changed while predict() was reading it."))
 
-    def _close_part(self) -> None:
-        progress, last = self.context.progress, self.writer.last
-        if progress.step - progress.skipped_samples > last.samples - last.left_out:
-            self.writer.close_part(self.budget.sample_debt)
+    def _steps_until_vote(self) -> int:
+        if self._context.peers.size == 1 or self._progress.step < self._votes_until:
+            return 1
+        steps = min(
+            _SECONDS_BETWEEN_VOTES / self._step_seconds, _MOST_STEPS_BETWEEN_VOTES, self._writer.steps_left
+        )
+        return self._context.peers.broadcast("steps", int(max(1, steps)))
 
-    def _run_step(self, batch: Batch) -> StepReport:
-        progress, activity, began = self.context.progress, self.context.activity, perf_counter()
-        self.step.begin(batch.indices[0] if batch.indices else 0)
-        report = self.retries.run("predict", 0, batch, self.step.keep, self.step.run)
+    def _commit(self, batches: Sequence[Batch], report: StepReport, seconds: float) -> None:
+        progress, activity = self._progress, self._context.activity
+        samples = sum(batch.samples for batch in batches)
         try:
-            self._count_drops(self._skip(batch, report.error) if report.error else report.drops, batch)
+            self._count_drops(report.drops, samples)
         except HardyError as error:
             raise StopTraining(error) from None
-        self.writer.add(self.step.rows)
-        progress.skipped_samples += batch.samples - int(report.weight)
-        progress.step = progress.updates = progress.cursor = progress.step + batch.samples
-        activity.steps, activity.first_step_timeout = activity.steps + 1, None
-        activity.step_seconds = max(perf_counter() - began, 0.99 * activity.step_seconds)
-        return report
+        self._writer.add(self._step.take_rows(), len(batches))
+        progress.skipped_samples += samples - int(report.weight)
+        progress.step = progress.updates = progress.cursor = progress.step + samples
+        activity.steps, activity.first_step_timeout = activity.steps + len(batches), None
+        activity.step_seconds = max(seconds, 0.99 * activity.step_seconds)
+        self._step_seconds = seconds / len(batches)
 
-    def _skip(self, batch: Batch, error: StepError) -> list[Drop]:
-        """Leave out batches that keep killing the process. Any other error that no sample explains ends the job."""
-        first, failure = self.context.progress.step, error.failure
-        if failure.kind.is_fatal:
-            self.retries.record(EventKind.STEP_SKIPPED, "Skipped", error, "predict")
-            return [Drop(str(index), failure) for index in range(first, first + batch.samples)]
-        problem = f"predict_step() fails on the batch from sample {min(error.indices)}, and no sample explains that."
-        if error.origin is Origin.IO:
-            advice = "Run it again when the I/O error has passed, or raise trainer.faults.outage_timeout."
-            raise Interrupted(f"{problem} {advice}\n{failure.full_text}")
-        advice = "Lower the batch size" if failure.kind is ErrorKind.OUT_OF_MEMORY else "Fix the bug"
-        raise Failed(f"{problem} {advice}, and run it again to resume.\n{failure.full_text}")
-
-    def _count_drops(self, drops: list[Drop], batch: Batch) -> None:
-        progress, size = self.context.progress, self.writer.last.origin.dataset_size
-        self.budget.count_drops(drops, batch.samples, progress.step + batch.samples)
+    def _count_drops(self, drops: list[Drop], samples: int) -> None:
+        progress = self._progress
+        self._budget.count_drops(drops, samples, progress.step + samples)
         # The budget takes a run of bad samples for one fault, and cannot know how many earlier attempts have had.
-        allowed = max(ALWAYS_ALLOWED, self.context.settings.faults.max_skipped_fraction * size)
+        allowed = max(ALWAYS_ALLOWED, self._context.settings.faults.max_skipped_fraction * self._size)
         if drops and (lost := progress.skipped_samples + len(drops)) > allowed:
             raise Failed(
-                f"Stopped at sample {progress.step}: too many samples could not be used, {lost} of all {size}. "
+                f"Stopped at sample {progress.step}: too many samples could not be used, {lost} of all {self._size}. "
                 f"The last: {drops[-1].failure.summary}\n  Fix the data, or raise trainer.faults.max_skipped_fraction."
             )
+
+    def _close_part(self) -> None:
+        """Unless it would have no rows."""
+        progress, last = self._progress, self._writer.last
+        if progress.step - progress.skipped_samples > last.samples - last.left_out:
+            self._writer.close_part(self._budget.sample_debt)

@@ -112,4 +112,4 @@ def _assemble(
     retries = PredictionRetries(context, strategy, fatal, spec.classify_error, "The prediction step", vote)
     budget = SkipBudget("predict", context, skip_log, source.layout)
     budget.sample_debt = last.sample_debt
-    return PredictionLoop(context, source, step, retries, fatal, budget, writer)
+    return PredictionLoop(context, source, step, retries, budget, writer)

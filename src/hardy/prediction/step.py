@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from hardy import seeds
-from hardy.data.batch import MicroBatch
+from hardy.data.batch import Batch, MicroBatch
 from hardy.distributed.context import RunContext
 from hardy.parallel.strategy import Strategy
 from hardy.prediction.columns import to_table
@@ -26,19 +26,19 @@ class PredictStep:
     ) -> None:
         self._context, self._step, self._precision, self._strategy = context, step, precision, strategy
         self._view = view
-        self.rows: pa.Table | None = None
-        """Of the present batch, once it has worked."""
+        self._rows: list[pa.Table] = []
         self._seed = 0
 
-    def begin(self, first_index: int) -> None:
-        """Prepare for the batch that begins there. All its tries get the same seed, on whatever rank."""
-        self.rows, self._seed = (
-            None,
-            seeds.derive(self._context.settings.seed, "predict", "step", first_index),
-        )
+    def begin(self, batch: Batch) -> None:
+        """All tries of a batch get the same seed, on whatever rank."""
+        self._seed = seeds.derive(self._context.settings.seed, "predict", "step", *batch.indices[:1])
 
     def keep(self, micro: MicroBatch) -> None:
-        self.rows = self.run(micro)
+        self._rows.append(self.run(micro))
+
+    def take_rows(self) -> list[pa.Table]:
+        rows, self._rows = self._rows, []
+        return rows
 
     def run(self, micro: MicroBatch) -> pa.Table:
         self._context.activity.enter(Phase.FORWARD)

@@ -37,18 +37,21 @@ class PartWriter:
         self._thread = ThreadPoolExecutor(1, "hardy-save")
         self._writing: Future[None] | None = None
 
-    def add(self, table: pa.Table | None) -> None:
-        """Take this rank's rows of a step, if it has any."""
-        self._steps += 1
-        if table is not None:
-            self._tables.append(table)
-            self._bytes += table.get_total_buffer_size() + _BYTES_PER_COLUMN * table.num_columns
+    def add(self, tables: list[pa.Table], steps: int) -> None:
+        """Take this rank's rows of some steps."""
+        self._steps += steps
+        self._tables += tables
+        self._bytes += sum(t.get_total_buffer_size() + _BYTES_PER_COLUMN * t.num_columns for t in tables)
+
+    @property
+    def steps_left(self) -> float:
+        """Until `trainer.checkpoint.every_steps` closes the part. It is the same on all ranks."""
+        return (self._context.settings.checkpoint.every_steps or math.inf) - self._steps
 
     def is_due_or_has_failed(self) -> bool:
-        """For the vote, which comes before the step's `add`."""
+        """For the vote."""
         return (
             self._bytes * self._context.peers.size >= PART_BYTES
-            or self._steps + 1 >= (self._context.settings.checkpoint.every_steps or math.inf)
             or time.monotonic() >= self._due_at
             or (self._writing is not None and self._writing.done() and self._writing.exception() is not None)
         )
