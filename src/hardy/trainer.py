@@ -311,15 +311,15 @@ class Trainer:
 
     def _hardy_fit(self, make_spec: MakeSpec) -> Result:
         self.__check_ready()
-        settings = self.__config.settings
+        config = self._hardy_config()  # First, since the start-up may change it.
+        settings = config.settings
         with exit_on_error():
             if not (settings.max_epochs or settings.max_steps or settings.early_stopping.patience):
                 raise UsageError("Say how long to train: set trainer.max_epochs or trainer.max_steps.")
             for name in ("configure_model", "train_dataloader", "configure_optimizers"):
                 if not self.__overrides(name):
                     raise self.__missing(name)
-        self.__view = TrainerView()
-        config, start_up = self._hardy_config(), StartUp()  # First, since the start-up may change the config.
+        self.__view, start_up = TrainerView(), StartUp()
         if standby := Standby.if_waiting():
             start_up.prepare(standby, self._hardy_start_up(), vars(self), settings.seed, self.__place)
         return self.__run(partial(fit, make_spec, start_up), config, self.__run_dir, self.__view.progress)

@@ -49,7 +49,7 @@ DEFAULTS = dict(dotted_settings(Settings()))
 def check_settings(given: Any, places: Mapping[str, str]) -> Settings:
     """Parse the settings. `places` says where a dotted key was written, as far as that is known."""
     settings: Settings = _section(Settings, given, "trainer", places)
-    if settings.early_stopping.patience and not settings.checkpoint.monitor:
+    if settings.early_stopping.patience and not settings.stopping_metric[0]:
         problem = "needs a metric to watch. Set trainer.checkpoint.monitor, for example to val/loss."
         raise error_at("trainer.early_stopping.patience", problem, places)
     if settings.validation.every_epochs and settings.validation.every_steps:

@@ -21,8 +21,6 @@ _EQUIVALENTS = {
     "every_n_train_steps": "checkpoint.every_steps",
     "train_time_interval": "checkpoint.every",
     "check_val_every_n_epoch": "validation.every_epochs",
-    "early_stopping_monitor": "checkpoint.monitor",
-    "early_stopping_mode": "checkpoint.mode",
     # transformers
     "output_dir": "run_dir",
     "num_train_epochs": "max_epochs",

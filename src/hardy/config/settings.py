@@ -39,7 +39,11 @@ class CheckpointSettings:
 @dataclass(frozen=True)
 class EarlyStoppingSettings:
     patience: Positive | None = None
-    """Finish after so many validations in a row without a better `checkpoint.monitor`."""
+    """Finish after so many validations in a row without a better metric."""
+    monitor: str | None = None
+    """That metric. The default is `checkpoint.monitor`."""
+    mode: Literal["min", "max"] | None = None
+    """The default is `checkpoint.mode` for that monitor, and otherwise `min`."""
     min_delta: float = 0.0
     """The least change that counts as better for `patience`."""
 
@@ -108,3 +112,10 @@ class Settings:
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     early_stopping: EarlyStoppingSettings = field(default_factory=EarlyStoppingSettings)
     faults: FaultSettings = field(default_factory=FaultSettings)
+
+    @property
+    def stopping_metric(self) -> tuple[str | None, str]:
+        """The name and the mode of the metric that early stopping watches."""
+        own, best = self.early_stopping, self.checkpoint
+        is_same = own.monitor in (None, best.monitor)
+        return own.monitor or best.monitor, own.mode or (best.mode if is_same else "min")

@@ -25,7 +25,7 @@ from hardy.loop.fatal_batches import FatalBatches
 from hardy.loop.meta_init import MetaInit
 from hardy.loop.modes import describe_trained_in_eval, train_pretrained_parts
 from hardy.loop.spec import TrainerSpec
-from hardy.loop.spec_checks import check_returns, check_signatures, unsupported_hooks
+from hardy.loop.spec_checks import check_manual, check_returns, check_signatures, unsupported_hooks
 from hardy.loop.unsaved_warnings import UnsavedWarnings
 from hardy.parallel.strategy import Strategy
 from hardy.progress import Phase
@@ -34,6 +34,7 @@ from hardy.rundir.in_flight import InFlightStep
 from hardy.state.attributes import CALLBACKS, PLAIN_DICTS, Attributes
 from hardy.state.lock import StateLock
 from hardy.state.registry import StateRegistry
+from hardy.step.manual_transaction import ManualTransaction
 from hardy.step.optimization import Optimization, Update, read_optimization
 from hardy.step.precision import Precision
 from hardy.step.schedulers import Schedulers
@@ -107,8 +108,11 @@ def build(
     optimization = Optimization()
     if source is not None:
         given = call(spec.configure_optimizers, "configure_optimizers")
-        optimization = read_optimization(given, spec.training_step, validates=bool(val_sources))
-        check_returns([update.step for update in optimization.updates])
+        optimization = read_optimization(given, spec.training_step, bool(val_sources), spec.is_manual)
+        if spec.is_manual:
+            check_manual(optimization.optimizers, source.layout)
+        else:
+            check_returns([update.step for update in optimization.updates])
         strategy.check_optimizers(optimization.optimizers)
         spec.view.optimizers = optimization.optimizers
         managed = [*optimization.optimizers, *(config.scheduler for config in optimization.scheduled)]
@@ -137,6 +141,7 @@ def build(
         is_data_sharded=source is not None and source.layout.sharded,
         saves_metrics=not spec.is_lightning,
         mesh=strategy.mesh,
+        is_manual=spec.is_manual and source is not None,
     )
     unsaved = UnsavedWarnings(
         spec.trainer_class, attributes, getattr(loader, "dataset", None), context.recorder
@@ -199,7 +204,7 @@ def make_transactions(
 ) -> list[Transaction]:
     """One for each update that a batch gets."""
     return [
-        Transaction(
+        (ManualTransaction if spec.is_manual else Transaction)(
             context,
             update,
             part,

@@ -115,7 +115,8 @@ class EpochHooks:
         advice = (
             "One such batch spoils the mean. Return a 'weight' of 0 for a batch that has nothing to count."
         )
-        if name in (self._context.settings.checkpoint.monitor, *self._schedulers.monitors):
+        settings = self._context.settings
+        if name in (settings.checkpoint.monitor, settings.early_stopping.monitor, *self._schedulers.monitors):
             effect = (
                 f"It is monitored, and the validation at step {self._progress.step} counts as no improvement."
             )

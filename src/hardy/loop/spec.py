@@ -48,6 +48,8 @@ class TrainerSpec:
     is_lightning: bool = False
     """Whether to act as Lightning does: step the schedulers before the epoch's last hook, and leave the modules' modes
     alone. The integration also saves the module's metrics itself."""
+    is_manual: bool = False
+    """Whether the step runs its own backward passes and updates, through `view.manual`."""
     validation_needs: ValidationNeeds = ValidationNeeds.NOTHING
 
     @cached_property

@@ -6,8 +6,12 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
+from torch.optim import Optimizer
+
+from hardy.data.batch import Layout, Unit
 from hardy.errors import UsageError
 from hardy.loop.spec import TrainerSpec
+from hardy.state.optimizers import is_zero
 
 _LIGHTNING_HOOKS = {
     "on_train_start": "on_fit_start",
@@ -48,6 +52,24 @@ def check_signature(name: str, method: Callable[..., Any], arguments: list[str],
             f"hardy calls {name}({', '.join(['self', *arguments])}), which does not fit its definition: "
             f"{error}. The place in the run is in {trainer}.step and {trainer}.epoch."
         ) from None
+
+
+def check_manual(optimizers: list[Optimizer], layout: Layout) -> None:
+    """Refuse what does not go with a step that makes its own updates."""
+    if any(map(is_zero, optimizers)):
+        raise UsageError(
+            "ZeroRedundancyOptimizer does not work with manual optimization. Use the one that it wraps."
+        )
+    size = layout.batch_size if layout.unit is Unit.SAMPLES else 1
+    if layout.per_step > layout.world_size * (size or 1):
+        advice = "Use more ranks"
+        if layout.unit is Unit.SAMPLES:
+            advice += f" or a batch_size of {-(-layout.per_step // layout.world_size)}"
+        raise UsageError(
+            f"A step of this run has {layout.per_step} {layout.unit}, more than one batch on each of "
+            f"{layout.world_size} rank(s), and manual optimization cannot accumulate them. {advice}, or set "
+            "trainer.global_batch_size to what fits."
+        )
 
 
 def check_returns(steps: Sequence[Callable[[Any], Any]]) -> None:

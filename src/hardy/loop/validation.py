@@ -136,13 +136,14 @@ class Validation:
         metrics = self._context.peers.broadcast("metrics", progress.metrics)  # A hook's may differ by rank.
         with self._state.lock:
             progress.metrics = metrics
-        self._require([*filter(None, [monitor]), *self._schedulers.monitors])
+        watched, mode = self._settings.stopping_metric
+        self._require([*filter(None, [monitor, watched]), *self._schedulers.monitors])
         with self._state.lock:
             # The extra validation at the end must not change how the run continues if it is made longer.
             if progress.unjudged == _SCHEDULED:
                 self._schedulers.tick("validation", metrics)
-                if monitor:
-                    self._count_patience(metrics[monitor])
+                if watched:
+                    self._count_patience(metrics[watched], mode)
             progress.unjudged = None
             return monitor is not None and self._update_best(metrics[monitor])
 
@@ -154,13 +155,9 @@ class Validation:
                     UsageError(f"'{name}' is monitored, but no such metric exists. The metrics are: {there}.")
                 )
 
-    def _is_better(self, value: float, best: float | None, margin: float = 0.0) -> bool:
-        sign = 1 if self._settings.checkpoint.mode == "max" else -1
-        return math.isfinite(value) and (best is None or sign * (value - best) > margin)
-
-    def _count_patience(self, value: float) -> None:
+    def _count_patience(self, value: float, mode: str) -> None:
         progress = self._progress
-        if self._is_better(value, progress.patience_value, self._settings.early_stopping.min_delta):
+        if _is_better(value, progress.patience_value, mode, self._settings.early_stopping.min_delta):
             progress.patience_value, progress.stale_validations = value, 0
         else:
             progress.stale_validations += 1
@@ -169,8 +166,13 @@ class Validation:
         progress = self._progress
         # Leaving out the hard samples is one way to a better score.
         is_comparable = progress.best_value is None or progress.validation_lost <= progress.best_lost
-        if not is_comparable or not self._is_better(value, progress.best_value):
+        if not is_comparable or not _is_better(value, progress.best_value, self._settings.checkpoint.mode):
             return False
         progress.best_value, progress.best_step = value, progress.step
         progress.best_lost = progress.validation_lost
         return True
+
+
+def _is_better(value: float, best: float | None, mode: str, margin: float = 0.0) -> bool:
+    sign = 1 if mode == "max" else -1
+    return math.isfinite(value) and (best is None or sign * (value - best) > margin)

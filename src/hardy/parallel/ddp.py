@@ -55,6 +55,15 @@ class DDPStrategy(Strategy):
             with torch.no_grad():
                 compat.broadcast_coalesced(self._group, dense, source=0)
 
+    @torch.no_grad()
+    def average(self, tensors: list[torch.Tensor]) -> None:
+        for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+            some = [tensor for tensor in tensors if tensor.dtype is dtype]
+            flat = torch.cat([tensor.reshape(-1) for tensor in some]).div_(self._group.size())
+            dist.all_reduce(flat, group=self._group)
+            parts = flat.split([tensor.numel() for tensor in some])
+            compat.foreach_copy_(some, [part.view_as(t) for part, t in zip(parts, some, strict=True)])
+
     def gather_objects(self, value: T) -> list[T]:
         every: list[Any] = [None] * self._group.size()
         dist.all_gather_object(every, value, self._group)

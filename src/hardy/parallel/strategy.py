@@ -111,6 +111,9 @@ class Strategy:
     def broadcast(self, tensors: list[torch.Tensor]) -> None:
         """Give all ranks rank 0's values."""
 
+    def average(self, tensors: list[torch.Tensor]) -> None:
+        """Replace these by their means over the ranks."""
+
     def gather_objects(self, value: T) -> list[T]:
         """Every rank's value, by rank. Unlike those of `Peers`, it may be large and hold tensors."""
         return [value]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -109,6 +109,17 @@ class GeneratorsEntry(_Objects):
         return {"generators": encode(states, "generators")}
 
 
+class _Backup(NamedTuple):
+    """A step may switch a mode or freeze a layer for a while, and fail before it switches back."""
+
+    small: dict[str, Any]
+    buffers: BufferBackup
+    modules: list[nn.Module]
+    modes: list[bool]
+    parameters: list[nn.Parameter]
+    are_trained: list[bool]
+
+
 class AttributesEntry(_Objects):
     """The model and every other stateful attribute, with which parameters are frozen and which modules are in eval."""
 
@@ -119,6 +130,7 @@ class AttributesEntry(_Objects):
         self._buffers = buffers
         self._first_shapes = self._buffer_shapes({})
         self._modes_before_eval: dict[int, bool] = {}
+        self.refresh()
 
     def _holds(self, item: object) -> bool:
         return not isinstance(item, GeneratorState)
@@ -145,28 +157,48 @@ class AttributesEntry(_Objects):
                         module.train(modes[id(module)])
                 self._modes_before_eval = {}
 
-    def backup(self, undo: Undo) -> tuple[dict[str, Any], BufferBackup]:
-        return self._backup_small() if self._small else {}, self._buffers.backup()
+    def refresh(self) -> None:
+        super().refresh()
+        self._submodules = self._attributes.unique_submodules()
+        self._parameters = list(self._attributes.parameters().values())
 
-    def revert(self, backup: tuple[dict[str, Any], BufferBackup]) -> None:
-        self._revert_small(backup[0])
-        backup[1].restore()
+    def backup(self, undo: Undo) -> _Backup:
+        return _Backup(
+            self._backup_small() if self._small else {},
+            self._buffers.backup(),
+            self._submodules,
+            [module.training for module in self._submodules],
+            self._parameters,
+            [parameter.requires_grad for parameter in self._parameters],
+        )
 
-    def encode(self, encode: Encode, backup: tuple[dict[str, Any], BufferBackup] | None) -> Sections:
-        small, buffers = (backup[0], backup[1].by_name()) if backup else ({}, {})
+    def revert(self, backup: _Backup) -> None:
+        self._revert_small(backup.small)
+        backup.buffers.restore()
+        for module, mode in zip(backup.modules, backup.modes, strict=True):
+            module.training = mode
+        for parameter, is_trained in zip(backup.parameters, backup.are_trained, strict=True):
+            parameter.requires_grad_(is_trained)
+
+    def encode(self, encode: Encode, backup: _Backup | None) -> Sections:
+        small, buffers = (backup.small, backup.buffers.by_name()) if backup else ({}, {})
+        modes, trained = self._modes_before_eval, {}
+        if backup:
+            modes = dict(zip(map(id, backup.modules), backup.modes, strict=True))
+            trained = dict(zip(map(id, backup.parameters), backup.are_trained, strict=True))
         states = {}
         for name, item in self._find_saved().items():
             if isinstance(item, nn.Module):
                 states[name] = encode(self._module_state(name, item, buffers), name)
             else:
                 states[name] = encode(small[name] if name in small else item.state_dict(), name)
-        modes, shapes = self._modes_before_eval, self._buffer_shapes(buffers)
+        shapes = self._buffer_shapes(buffers)
         return {
             "attributes": states,
             "frozen": [
                 name
                 for name, parameter in self._attributes.parameters().items()
-                if not parameter.requires_grad
+                if not trained.get(id(parameter), parameter.requires_grad)
             ],
             "in_eval": [
                 name for name, m in self._attributes.submodules() if not modes.get(id(m), m.training)

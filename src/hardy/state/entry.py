@@ -29,7 +29,7 @@ class Undo(IntEnum):
     """What a backup is for."""
 
     STEP = auto()
-    """One try at a step, or a validation. Both run the user's code and no update."""
+    """One try at a step, or a validation. Both run the user's code, and only a manual step updates."""
     SKIPPED_STEPS = auto()
     """A streak of skipped steps. They change no weight, but move counters, schedulers and streams."""
 

@@ -12,6 +12,7 @@ from hardy.state.optimizers import GroupCopies, OptimizerState, Settings, apply_
 from hardy.state.shards import optimizer_targets
 from hardy.state.simple_entries import Stateful
 from hardy.state.source import Sections, StateSource
+from hardy.tensors import deep_copy
 
 
 class ReplayableSchedulers(Stateful, Protocol):
@@ -24,6 +25,8 @@ class ReplayableSchedulers(Stateful, Protocol):
 class _Backup(NamedTuple):
     groups: GroupCopies
     schedulers: dict[str, Any] | None = None
+    described: list[dict[str, Any]] | None = None
+    """All of each optimizer, before a step that updates."""
 
 
 def _saved_names(attributes: Attributes) -> dict[int, str]:
@@ -37,20 +40,31 @@ class OptimizersEntry(Entry):
     is_stable = True
 
     def __init__(
-        self, optimizers: list[OptimizerState], schedulers: ReplayableSchedulers, attributes: Attributes
+        self,
+        optimizers: list[OptimizerState],
+        schedulers: ReplayableSchedulers,
+        attributes: Attributes,
+        is_manual: bool,
     ) -> None:
         super().__init__("optimizers")
         self._optimizers, self._schedulers, self._attributes = optimizers, schedulers, attributes
+        self._is_manual = is_manual
+
+    def _describe(self, before: GroupCopies | None) -> list[dict[str, Any]]:
+        names = _saved_names(self._attributes)
+        return [own.describe(names, before) for own in self._optimizers]
 
     def backup(self, undo: Undo) -> _Backup:
         groups = {id(group): group.copy() for own in self._optimizers for group in own.optimizer.param_groups}
         if undo is Undo.STEP:
-            return _Backup(groups)
+            return _Backup(groups, None, deep_copy(self._describe(None)) if self._is_manual else None)
         for group in groups.values():  # A scheduler changes a rate that is a tensor in place.
             del group["params"]
         return copy.deepcopy(_Backup(groups, self._schedulers.state_dict()))
 
     def revert(self, backup: _Backup) -> None:
+        for own, described in zip(self._optimizers, backup.described or (), strict=False):
+            own.restore(described, _saved_names(self._attributes))
         if backup.schedulers is not None:
             self._schedulers.load_state_dict(backup.schedulers)
         for own in self._optimizers:
@@ -58,11 +72,9 @@ class OptimizersEntry(Entry):
                 group.update(backup.groups.get(id(group), ()))
 
     def encode(self, encode: Encode, backup: _Backup | None) -> Sections:
-        names, before = _saved_names(self._attributes), backup.groups if backup else None
+        described = (backup and backup.described) or self._describe(backup.groups if backup else None)
         return {
-            "optimizers": [
-                encode(own.describe(names, before), f"optimizer{n}") for n, own in enumerate(self._optimizers)
-            ],
+            "optimizers": [encode(own, f"optimizer{number}") for number, own in enumerate(described)],
             "schedule": encode(self._schedulers.state_dict(), "schedule"),
         }
 

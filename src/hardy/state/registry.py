@@ -17,6 +17,7 @@ from hardy.state.buffers import Buffers
 from hardy.state.codec import Encoder, identity_of
 from hardy.state.entry import Entry, Placement, Targets, Undo
 from hardy.state.lock import StateLock
+from hardy.state.manual_entry import ManualEntry
 from hardy.state.metric_entries import MetricsEntry, OwnMetricsEntry
 from hardy.state.optimizer_entries import OptimizersEntry, OptimizerShardsEntry, ReplayableSchedulers
 from hardy.state.optimizers import OptimizerState
@@ -84,8 +85,9 @@ class StateRegistry:
         is_data_sharded: bool,
         saves_metrics: bool = True,
         mesh: Any = None,
+        is_manual: bool = False,
     ) -> None:
-        """`mesh` is that of the sharded modules, if there are any."""
+        """`mesh` is that of the sharded modules, if there are any. With `is_manual`, a step also updates."""
         self._mesh, self.shards = mesh, 1 if mesh is None else mesh.size(-1)
         self._rank, self._device = context.peers.rank, context.device
         self.attributes, self.lock, self.buffers = attributes, lock, Buffers(attributes)
@@ -97,6 +99,7 @@ class StateRegistry:
             WeightCheck(attributes),
         )
         self.swapped = SwappedWeights(attributes, lock)
+        self._manual = ManualEntry(attributes) if is_manual else None
         optimizer_states = [OptimizerState(optimizer) for optimizer in optimizers]
         # A tensor that several entries hold is stored once, under the first of them.
         self.entries = [
@@ -107,11 +110,12 @@ class StateRegistry:
             ProgressEntry(context.progress),
             StreamEntry(Placement.REPLICATED, stream, in_use=not is_data_sharded),
             StreamEntry(Placement.PER_RANK, stream, in_use=is_data_sharded),
-            ScalerEntry(scaler),
+            ScalerEntry(scaler, is_manual),
             self.metrics,
             OwnMetricsEntry(self.metrics),
-            OptimizersEntry(optimizer_states, schedulers, attributes),
+            OptimizersEntry(optimizer_states, schedulers, attributes, is_manual),
             OptimizerShardsEntry(optimizer_states, attributes),
+            *filter(None, [self._manual]),
         ]
         self._to_undo = {undo: [entry for entry in self.entries if undo in entry.undoes] for undo in Undo}
         self._step_backup: Backup | None = None
@@ -204,7 +208,10 @@ class StateRegistry:
                     stable.update(islice(into.tensors, known, None))
         weights = (self._weights().keys() - self._never_finite) & encoder.tensors.keys()
         self._check_blocks(encoder, own_encoder)
-        if substitutes := self.swapped.substitutes():
+        substitutes = self.swapped.substitutes()
+        if self._manual is not None:
+            substitutes |= self._manual.substitutes(copies.get(self._manual))
+        if substitutes:
             encoder.tensors = {key: substitutes.get(identity_of(t), t) for key, t in encoder.tensors.items()}
         shards = {key: encoder.tensors.pop(key) for key in encoder.blocks}
         return Captured(

@@ -139,12 +139,18 @@ class ScalerEntry(Entry):
 
     sections = ("scaler",)
 
-    def __init__(self, scaler: Stateful) -> None:
+    def __init__(self, scaler: Stateful, is_manual: bool) -> None:
         super().__init__("scaler")
-        self._scaler = scaler
+        self._scaler, self.undoes = scaler, (Undo.STEP,) if is_manual else ()
 
-    def encode(self, encode: Encode, backup: None) -> Sections:
-        return {"scaler": encode(self._scaler.state_dict(), "scaler")}
+    def backup(self, undo: Undo) -> dict[str, Any]:
+        return self._scaler.state_dict()
+
+    def revert(self, backup: dict[str, Any]) -> None:
+        self._scaler.load_state_dict(backup)
+
+    def encode(self, encode: Encode, backup: dict[str, Any] | None) -> Sections:
+        return {"scaler": encode(backup or self._scaler.state_dict(), "scaler")}
 
     def load(self, loaded: Sections, config_changed: bool) -> list[str]:
         self._scaler.load_state_dict(loaded["scaler"])

@@ -33,7 +33,9 @@ class Optimization:
     scheduled: list[SchedulerConfig] = field(default_factory=list)
 
 
-def read_optimization(given: Any, training_step: Callable[[Any], Any], validates: bool) -> Optimization:
+def read_optimization(
+    given: Any, training_step: Callable[[Any], Any], validates: bool, is_manual: bool = False
+) -> Optimization:
     entries, schedulers = list(given) if isinstance(given, list | tuple) else [given], []
     if len(entries) == 2 and isinstance(entries[0], list | tuple):
         entries, schedulers = list(entries[0]), entries[1]
@@ -52,7 +54,8 @@ def read_optimization(given: Any, training_step: Callable[[Any], Any], validates
         else:
             if not shared.optimizers:
                 found.updates.append(shared)
-            _check_disjoint(optimizer, shared.optimizers)
+            if not is_manual:
+                _check_disjoint(optimizer, shared.optimizers)
             shared.optimizers.append(optimizer)
         if entry.get("lr_scheduler") is not None:
             found.scheduled.append(_read_scheduler(entry["lr_scheduler"], entry.get("monitor"), validates))

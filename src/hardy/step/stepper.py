@@ -203,7 +203,8 @@ class Stepper:
         values = report.means
         if progress.part == 0 and (factor := self._limits.spike_factor):
             track_loss(progress, values["train/loss"], factor)
-        values["train/grad_norm"] = result.norm_value
+        if transaction.knows_norm:
+            values["train/grad_norm"] = result.norm_value
         if isinstance(rate, int | float):
             values["lr"] = rate
         if len(self._transactions) > 1:

@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from hardy import seeds
 from hardy.callbacks import Callbacks, Hook
@@ -33,6 +34,9 @@ from hardy.transfers import Number, Readback
 
 class Transaction:
     """One of a batch's updates. Call `try_step`, and then either `abandon`, or `commit` under the state lock."""
+
+    knows_norm = True
+    """Whether `StepResult.norm` is the norm of the update's gradient."""
 
     def __init__(
         self,
@@ -150,7 +154,10 @@ class Transaction:
             self._forward_and_backward(result, lambda: Loaded([micro], []), reducer, loss_scale, reference)
             reducer.finish()
             if result.report.error is None:
-                result.norm = reducer.gradient_norm(self._gradients.parameters, to_clip=bool(self._max_norm))
+                if self.knows_norm:
+                    result.norm = reducer.gradient_norm(
+                        self._gradients.parameters, to_clip=bool(self._max_norm)
+                    )
                 self._read_back(result, lambda: None, loss_scale)
             accumulators.restore()
             self._wait_for_device()
@@ -299,10 +306,13 @@ class Transaction:
         if not self._has_after_hook:
             return {}
         self._view.step_outputs = [output.everything for _, output in result.outputs]
-        self._view.updated = self.update.optimizers
+        self._view.updated = self._updated()
         self._call_hook(Hook.AFTER_UPDATE)
         self._view.step_outputs = []
         return self._view.log.take()
+
+    def _updated(self) -> list[Optimizer]:
+        return self.update.optimizers
 
     def _call_hook(self, hook: Hook) -> None:
         self._activity.is_in_hook = True

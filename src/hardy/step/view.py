@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from hardy.progress import Progress
 from hardy.step.collected import CollectedValues, Rows
+from hardy.step.manual_updates import ManualUpdates
 from hardy.step.outputs import LoggedValues
 
 
@@ -26,5 +27,7 @@ class TrainerView:
     loggers: list[Any] = field(default_factory=list)
     updated: list[Optimizer] = field(default_factory=list)
     """In `on_after_update`: the optimizers that have just stepped."""
+    manual: ManualUpdates | None = None
+    """During a step that makes its own updates."""
     collecting: CollectedValues = field(default_factory=CollectedValues)
     collected: dict[str, Rows] | None = None
