@@ -21,7 +21,7 @@ def hint(key):
         ("checkpoint_every", "checkpoint.every"),
         ("checkpoint.monitr", "checkpoint.monitor"),
         ("checkpoint.every_n_train_steps", "checkpoint.every_steps"),
-        ("early_stopping.mode", "checkpoint.mode"),
+        ("check_val_every_n_epoch", "validation.every_epochs"),
         ("max_grad_norm", "gradient_clip_val"),
     ],
 )

@@ -155,11 +155,10 @@ def under_lightning(cfg, **options):
     trainer = L.Trainer(
         accelerator="cpu",
         logger=False,
-        enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
         num_sanity_val_steps=0,
-        **{key: value for key, value in cfg["trainer"].items() if key in same} | options,
+        **{"enable_checkpointing": False} | {k: v for k, v in cfg["trainer"].items() if k in same} | options,
     )
     trainer.fit(module, Points(**cfg.get("data", {})))
     return module, {name: float(value) for name, value in trainer.callback_metrics.items()}

@@ -126,13 +126,16 @@ def test_all_that_is_unsupported_is_named_at_start_up(warm_jobs):
 
         from hardy.integrations.lightning import LightningTrainer
 
-        class Demanding(pl.LightningModule):
-            automatic_optimization = False
+        class Stopper(pl.Callback):
+            def on_before_zero_grad(self, trainer, module, optimizer): ...
+            def on_train_batch_end(self, trainer, *_):
+                trainer.save_checkpoint("last.ckpt")
 
+        class Demanding(pl.LightningModule):
             def training_step(self, dataloader_iter): ...
             def optimizer_step(self): ...
             def configure_callbacks(self):
-                return [pl.callbacks.EarlyStopping("loss")]
+                return [pl.callbacks.EarlyStopping("loss"), pl.callbacks.Timer(), Stopper()]
 
             def on_train_epoch_end(self):
                 self.give_up()
@@ -150,7 +153,9 @@ def test_all_that_is_unsupported_is_named_at_start_up(warm_jobs):
     job = warm_jobs(make, CFG)
     assert job.run().code == 2, job.log
     for name in (
-        "automatic_optimization",
+        "Timer",
+        "Stopper.on_before_zero_grad",
+        "trainer.save_checkpoint in Stopper.on_train_batch_end",
         "optimizer_step",
         "EarlyStopping",
         "dataloader_iter",

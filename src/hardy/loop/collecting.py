@@ -28,6 +28,8 @@ class Collection:
         self._is_batched = layout.unit is Unit.SAMPLES or layout.batch_size is not None
         # Elsewhere an index means something only to one rank or one worker.
         self._has_global_indices = layout.unit is not Unit.STREAM_BATCHES and not layout.sharded
+        self._padded_size = layout.batch_size if layout.unit is Unit.STREAM_BATCHES else None
+        """`replace_dropped` fills a stream's short batch with repeats that have no indices."""
         self._parts: dict[str, list[_Part]] = {}
 
     def add(self, collected: Mapping[str, Rows], micro: MicroBatch, place: int) -> None:
@@ -37,7 +39,7 @@ class Collection:
         for name, rows in collected.items() if micro.size else ():
             if not is_one_for_each:
                 parts[name] = _Part(place, indices, rows)
-            elif len(rows) == max(len(indices), micro.size):  # Those that only pad the batch come last.
+            elif len(rows) in (len(indices), self._padded_size):  # Those that only pad the batch come last.
                 parts[name] = _Part(place, indices[: micro.size], rows[: micro.size])
             else:
                 raise Failed(

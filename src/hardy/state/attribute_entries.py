@@ -21,6 +21,11 @@ from hardy.text import abbreviate
 _SMALL_ELEMENTS = 1 << 14
 
 
+def is_small(state: Any) -> bool:
+    """Whether it is cheap enough to copy in every step."""
+    return sum(tensor.numel() for tensor in tensors_in(state)) <= _SMALL_ELEMENTS
+
+
 class _Objects(Entry):
     """Attributes with `state_dict` and `load_state_dict`, in one section and by name."""
 
@@ -54,7 +59,7 @@ class _Objects(Entry):
         states = {}
         for name, item in list(self._small.items()):
             state = item.state_dict()
-            if sum(tensor.numel() for tensor in tensors_in(state)) > _SMALL_ELEMENTS:
+            if not is_small(state):
                 del self._small[name]  # An EMA, say, which changes only after the update.
             else:
                 states[name] = deep_copy(state)

@@ -64,7 +64,9 @@ class OptimizersEntry(Entry):
 
     def revert(self, backup: _Backup) -> None:
         for own, described in zip(self._optimizers, backup.described or (), strict=False):
+            groups = own.optimizer.param_groups
             own.restore(described, _saved_names(self._attributes))
+            own.optimizer.param_groups = groups  # Backups know them by identity. Their values follow below.
         if backup.schedulers is not None:
             self._schedulers.load_state_dict(backup.schedulers)
         for own in self._optimizers:

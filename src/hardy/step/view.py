@@ -23,6 +23,8 @@ class TrainerView:
     optimizers: list[Optimizer] = field(default_factory=list)
     step_outputs: list[dict[str, Any]] = field(default_factory=list)
     val_name: str | None = None
+    batch_number: int = 0
+    """In `predict_step`: the batch's place in the loader."""
     global_batch_size: int | None = None
     loggers: list[Any] = field(default_factory=list)
     updated: list[Optimizer] = field(default_factory=list)

@@ -2,29 +2,41 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from hardy.batches import map_batch
+from hardy.data.batch import Layout
 from hardy.distributed.context import RunContext
 from hardy.errors import Failed
+from hardy.integrations.lightning.callback_state import Saved
 from hardy.integrations.lightning.logs import Totals, forked_names, merged, values_of
-from hardy.integrations.lightning.trainer_proxy import LightningState, call_hook
+from hardy.integrations.lightning.trainer_proxy import LightningState
+from hardy.parallel.strategy import Strategy
 from hardy.rundir.events import notice
 from hardy.state.metric_entries import describe_unpooled
 from hardy.state.metrics import MetricStates
 from hardy.trainer import Trainer
 
 
+class Job(NamedTuple):
+    """What the present call to `fit`, `validate`, `test` or `predict` has joined."""
+
+    context: RunContext
+    strategy: Strategy
+    saved_layout: Layout | None
+
+
 class LogState:
     """Call `reload_if_replaced` before the module's code runs, and one of the `sync` methods on all ranks after."""
 
     def __init__(
-        self, trainer: Trainer, lightning: LightningState, context: Callable[[], RunContext]
+        self, trainer: Trainer, lightning: LightningState, job: Callable[[], Job], callbacks: list[Saved]
     ) -> None:
-        self._trainer, self._lightning, self._context = trainer, lightning, context
+        self._trainer, self._lightning, self._job = trainer, lightning, job
+        self._callbacks = callbacks if trainer.world_size > 1 else []
         self.metrics = MetricStates(lightning.module.named_modules, trainer.rank, trainer.world_size)
         self.stored: dict[str, Any] = {}
         """`trainer.state["lightning"]`, as last seen."""
@@ -36,6 +48,8 @@ class LogState:
     def begin(self) -> None:
         self.metrics.find()
         self._trainer.state["lightning"] = {"epoch_began": 0, "totals": {}, "metrics": {}, "awaited": []}
+        if self._lightning.manual:
+            self._trainer.state["lightning"]["optimizer_steps"] = 0
 
     def reload_if_replaced(self, in_step: bool = False) -> None:
         """Reload after an undo or a restore, which put a new dict in the state, or a step without an update."""
@@ -63,8 +77,11 @@ class LogState:
             "sent": sent,
             "own": list(own),
             "batches": len(self.micro_batches),
+            "callbacks": [callback.digest() for callback in self._callbacks],
         }
-        by_rank: list[dict[str, Any]] = self._context().peers.gather("logged", mine)
+        by_rank: list[dict[str, Any]] = self._job().context.peers.gather("logged", mine)
+        for number, callback in enumerate(self._callbacks):
+            callback.share([part["callbacks"][number] for part in by_rank], self._job().strategy)
         self.stored["metrics"] = self.metrics.pool([part["sent"] for part in by_rank])
         self._trainer.rank_state.pop("torchmetrics", None)
         if unpooled := [path for part in by_rank for path in part["own"]]:
@@ -76,7 +93,7 @@ class LogState:
     def _warn_of(self, path: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            self._context().recorder.record(notice(describe_unpooled(path)))
+            self._job().context.recorder.record(notice(describe_unpooled(path)))
 
     def sync_step(self) -> list[int]:
         """Sync after a step, and return how many micro-batches each rank had."""
@@ -96,9 +113,9 @@ class LogState:
         lightning = self._lightning
         values = values_of(totals, self.metrics.by_path)
         lightning.metrics = values | forked_names(values, totals, "epoch")
-        call_hook(lightning.module, hook)
+        lightning.call(hook)
         self.metrics.find()
-        added = merged(self._context().peers.gather(hook, lightning.logs.take()["epoch"]))
+        added = merged(self._job().context.peers.gather(hook, lightning.logs.take()["epoch"]))
         totals, values = totals | added, values | values_of(added, self.metrics.by_path)
         lightning.metrics = values | forked_names(values, totals, "epoch")
         for path in {term["metric"] for term in totals.values() if "metric" in term}:
@@ -141,10 +158,12 @@ class LogState:
 def missing_batches(own: list[Any], counts: list[int], rank: int, device: torch.device) -> list[Any]:
     """The last micro-batches of the rank that had the most, as many as this rank had fewer. It is a collective."""
     sender, fewest = counts.index(max(counts)), min(counts)
-    sent = [
-        map_batch(own[fewest:], torch.is_tensor, lambda tensor: tensor.detach().cpu())
-        if rank == sender
-        else None
-    ]
+    sent = [_moved(own[fewest:], torch.device("cpu")) if rank == sender else None]
     dist.broadcast_object_list(sent, sender)
-    return list(map_batch(sent[0], torch.is_tensor, lambda tensor: tensor.to(device))[len(own) - fewest :])
+    return list(_moved(sent[0], device)[len(own) - fewest :])
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    """A tensor that is in both the outputs and the batch stays one tensor."""
+    moved: dict[int, torch.Tensor] = {}
+    return map_batch(value, torch.is_tensor, lambda t: moved.setdefault(id(t), t.detach().to(device)))

@@ -46,9 +46,10 @@ def _is_number(value: Any) -> bool:
 class CheckpointHooks(nn.Module):
     """Keeps what `on_save_checkpoint` adds. As a module it is asked at saves only, not before every step."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, callbacks: list[Any]) -> None:
         super().__init__()
         self._held = [module]  # In a list, or its weights would be saved here too.
+        self._callbacks = callbacks
 
     def _checkpoint(self) -> dict[str, Any]:
         module = self._held[0]
@@ -59,9 +60,23 @@ class CheckpointHooks(nn.Module):
         }
 
     def get_extra_state(self) -> dict[str, Any]:
-        checkpoint = self._checkpoint()
-        self._held[0].on_save_checkpoint(checkpoint)
-        return {key: value for key, value in checkpoint.items() if key != "state_dict"}
+        module, checkpoint = self._held[0], self._checkpoint()
+        weights = dict(checkpoint["state_dict"])
+        for callback in self._callbacks:
+            callback.on_save_checkpoint(module.trainer, module, checkpoint)
+        module.on_save_checkpoint(checkpoint)
+        # A callback may keep its moving average there, and look for it when it is loaded.
+        replaced = {
+            name: t for name, t in checkpoint.pop("state_dict", {}).items() if t is not weights.get(name)
+        }
+        return checkpoint | ({"state_dict": replaced} if replaced and self._callbacks else {})
 
     def set_extra_state(self, state: Any) -> None:
-        self._held[0].on_load_checkpoint(self._checkpoint() | state)
+        checkpoint = self._checkpoint()
+        self.load(checkpoint | state | {"state_dict": checkpoint["state_dict"] | state.get("state_dict", {})})
+
+    def load(self, checkpoint: dict[str, Any]) -> None:
+        module = self._held[0]
+        module.on_load_checkpoint(checkpoint)
+        for callback in self._callbacks:
+            callback.on_load_checkpoint(module.trainer, module, checkpoint)

@@ -2,6 +2,8 @@
 
 import inspect
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -10,7 +12,9 @@ from typing import Any
 import torch
 
 from hardy.errors import Failed, UsageError
+from hardy.integrations.lightning.inspection import defines, implements
 from hardy.integrations.lightning.logs import LogBuffer
+from hardy.integrations.lightning.manual import ManualStrategy
 from hardy.trainer import Trainer
 
 _TO_TENSOR = "_LightningModule__to_tensor"
@@ -27,9 +31,15 @@ class LightningState:
     module: Any
     datamodule: Any
     loggers: list[Any]
+    callbacks: list[Any] = field(default_factory=list)
+    """Those that are called."""
+    given_callbacks: list[Any] = field(default_factory=list)
+    manual: ManualStrategy | None = None
+    function: str = "fit"
+    """Or `test`, or `predict`."""
     logs: LogBuffer = field(default_factory=LogBuffer)
     stage: str | None = None
-    """`train` or `validate`."""
+    """`train`, `validate`, `test` or `predict`."""
     batch_idx: int = 0
     has_updated: bool = False
     """Between the update and the end of its step, when Lightning has counted it and hardy has not."""
@@ -37,24 +47,41 @@ class LightningState:
     batches_per_epoch: int | None = None
     train_loader: Any = None
     val_loaders: Any = None
+    test_loaders: Any = None
+    predict_loader: Any = None
     schedulers: list[dict[str, Any]] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     """Those that the run's own do not hold yet."""
 
+    def has_hook(self, name: str) -> bool:
+        return defines(self.module, name) or self.callbacks_have(name)
 
-def call_hook(module: Any, name: str, *args: Any) -> Any:
-    """Call a hook so that `self.log` takes its defaults from it. A step may leave out `batch_idx`."""
-    hook = getattr(module, name)
-    if name in ("training_step", "validation_step"):
-        kinds = [parameter.kind for parameter in inspect.signature(hook).parameters.values()]
-        args = args[:1] if kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD] else args
-    module._current_fx_name = name
-    vars(module)[_TO_TENSOR] = partial(_to_tensor, module)
-    try:
-        return hook(*args)
-    finally:
-        module._current_fx_name = None
-        vars(module).pop(_TO_TENSOR, None)
+    def callbacks_have(self, name: str) -> bool:
+        return any(implements(callback, name) for callback in self.callbacks)
+
+    def call(self, name: str, *args: Any) -> Any:
+        """Call the callbacks' hook and then the module's. A step may leave out `batch_idx`."""
+        module, hook = self.module, getattr(self.module, name)
+        if name.endswith("_step") and not name.startswith("on_"):
+            kinds = [parameter.kind for parameter in inspect.signature(hook).parameters.values()]
+            args = args[:1] if kinds == [inspect.Parameter.POSITIONAL_OR_KEYWORD] else args
+        with self.in_hook(name):
+            for callback in self.callbacks if name.startswith("on_") else ():
+                getattr(callback, name)(module.trainer, module, *args)
+            return hook(*args)
+
+    @contextmanager
+    def in_hook(self, name: str) -> Iterator[None]:
+        """`self.log` takes its defaults from the hook. Under manual optimization, hooks run inside the step."""
+        module, outer = self.module, self.module._current_fx_name
+        module._current_fx_name = name
+        vars(module)[_TO_TENSOR] = partial(_to_tensor, module)
+        try:
+            yield
+        finally:
+            module._current_fx_name = outer
+            if outer is None:
+                vars(module).pop(_TO_TENSOR, None)
 
 
 def _to_tensor(module: Any, value: Any, name: str) -> Any:
@@ -65,12 +92,16 @@ def _to_tensor(module: Any, value: Any, name: str) -> Any:
 
 
 class _Strategy:
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Trainer, lightning: LightningState) -> None:
+        self._trainer, self._lightning = trainer, lightning
 
     @property
     def _lightning_optimizers(self) -> list[Any]:
-        return self._trainer.optimizers
+        return self._lightning.manual.optimizers if self._lightning.manual else self._trainer.optimizers
+
+    def backward(self, *args: Any, **kwargs: Any) -> Any:
+        assert self._lightning.manual is not None  # The module has checked that.
+        return self._lightning.manual.backward(*args, **kwargs)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         return self._trainer.fabric.strategy.all_reduce(tensor, group, reduce_op)
@@ -83,6 +114,10 @@ def _reads(read: Any) -> Any:
     return property(lambda self: read(self._hardy, self._lightning))
 
 
+def _optimizer_steps(trainer: Trainer) -> int:
+    return int(trainer.state.get("lightning", {}).get("optimizer_steps", 0))
+
+
 def _always(value: Any) -> Any:
     return property(lambda _: value)
 
@@ -93,11 +128,11 @@ class TrainerProxy:
     __slots__ = ("_hardy", "_lightning", "_logger_connector", "_strategy")
 
     def __init__(self, trainer: Trainer, lightning: LightningState) -> None:
-        self._hardy, self._lightning, self._strategy = trainer, lightning, _Strategy(trainer)
+        self._hardy, self._lightning, self._strategy = trainer, lightning, _Strategy(trainer, lightning)
         self._logger_connector = SimpleNamespace(should_reset_tensors=lambda _: False)
 
     current_epoch = _reads(lambda t, f: t.epoch)
-    global_step = _reads(lambda t, f: t.step + f.has_updated)
+    global_step = _reads(lambda t, f: _optimizer_steps(t) if f.manual else t.step + f.has_updated)
     max_epochs = _reads(lambda t, f: t.cfg.trainer.max_epochs or -1)
     max_steps = _reads(lambda t, f: t.cfg.trainer.max_steps or -1)
     accumulate_grad_batches = _reads(lambda t, f: f.accumulation)
@@ -106,13 +141,17 @@ class TrainerProxy:
     num_training_batches = _reads(lambda t, f: f.batches_per_epoch or math.inf)
     is_last_batch = _reads(lambda t, f: f.batch_idx + 1 == f.batches_per_epoch)
     training = _reads(lambda t, f: f.stage == "train")
-    validating = evaluating = _reads(lambda t, f: f.stage == "validate")
-    state = _reads(lambda t, f: SimpleNamespace(fn="fit", stage=f.stage))
-    testing = predicting = sanity_checking = fast_dev_run = barebones = interrupted = _always(False)
+    validating = _reads(lambda t, f: f.stage == "validate")
+    testing = _reads(lambda t, f: f.stage == "test")
+    predicting = _reads(lambda t, f: f.stage == "predict")
+    evaluating = _reads(lambda t, f: f.stage in ("validate", "test"))
+    state = _reads(lambda t, f: SimpleNamespace(fn=f.function, stage=f.stage))
+    sanity_checking = fast_dev_run = barebones = interrupted = _always(False)
     limit_train_batches = _always(1.0)
     log_every_n_steps = _always(1)
-    progress_bar_callback = ckpt_path = _always(None)
-    callbacks = _always(())
+    progress_bar_callback = ckpt_path = gradient_clip_algorithm = _always(None)
+    callbacks = _reads(lambda t, f: f.given_callbacks)
+    check_val_every_n_epoch = _reads(lambda t, f: t.cfg.trainer.validation.every_epochs or 1)
 
     global_rank = _reads(lambda t, f: t.rank)
     world_size = _reads(lambda t, f: t.world_size)
@@ -126,6 +165,8 @@ class TrainerProxy:
     datamodule = _reads(lambda t, f: f.datamodule)
     train_dataloader = _reads(lambda t, f: f.train_loader)
     val_dataloaders = _reads(lambda t, f: f.val_loaders)
+    test_dataloaders = _reads(lambda t, f: f.test_loaders)
+    predict_dataloaders = _reads(lambda t, f: f.predict_loader)
     optimizers = _reads(lambda t, f: t.optimizers)
     lr_scheduler_configs = _reads(lambda t, f: [SimpleNamespace(**config) for config in f.schedulers])
     loggers = _reads(lambda t, f: f.loggers)
@@ -164,6 +205,8 @@ class TrainerProxy:
             print(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "precision_plugin" and self._lightning.manual:  # For the module's `clip_gradients` alone.
+            return self._lightning.manual
         raise Unsupported(
             f"self.trainer.{name} is not supported: hardy's replacement for Lightning's trainer does not have it."
         )
