@@ -53,7 +53,7 @@ $(BIN)/pip:
 
 .venv/has-oldest: pyproject.toml | $(BIN)/pip
 	micromamba create --quiet --yes --prefix $(abspath $(OLDEST)) --channel conda-forge python=3.10 'pytorch=2.6.0=cpu_generic*' pip
-	$(OLDEST)/bin/python -m pip install --quiet --editable '.[examples,predict,gpu-check]' hypothesis torchdata
+	$(OLDEST)/bin/python -m pip install --quiet --editable '.[examples,gpu-check]' hypothesis torchdata
 	$(OLDEST)/bin/python -c 'import torch; assert torch.__version__.startswith("2.6."), "Installing hardy has replaced torch."'
 	touch $@
 

@@ -56,6 +56,14 @@ class Nccl(dist.ProcessGroup):
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
 
+    def send(self, tensors, rank, tag):
+        assert tensors[0].is_cpu
+        return self._gloo.send(tensors, rank, tag)
+
+    def recv(self, tensors, rank, tag):
+        assert tensors[0].is_cpu
+        return self._gloo.recv(tensors, rank, tag)
+
     def barrier(self, opts=None):
         return self._gloo.barrier()
 

@@ -22,7 +22,7 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).resolve().parents[2]
 LOGS, EXTRAS = ROOT / "runs/gpu-check", ROOT / ".venv-gpu"
 NEEDED = ["cloudpickle", "fsspec", "lightning", "numpy", "omegaconf", "psutil", "pytest", "pytest_timeout"]
-NEEDED += ["rich", "safetensors", "xdist", "xxhash", "yaml"]
+NEEDED += ["pyarrow", "rich", "safetensors", "xdist", "xxhash", "yaml"]
 SECONDS = {"tests": 290, "drill": 90, "speed": 190}
 DESCRIBE = """
 import sys, torch

@@ -4,7 +4,10 @@ import errno
 import json
 import os
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -15,6 +18,7 @@ from prediction.tools import Learner, make_model, plain_loop
 import hardy
 from hardy import cli
 from hardy.launch import requeue
+from hardy.launch.protocol import VARIABLE, ReportDir
 from hardy.prediction import loop, writer
 from hardy.rundir.storage import Folder
 
@@ -253,3 +257,31 @@ def test_the_output_may_be_a_url(predicting):
         predicting().attempt(1, [send(signal.SIGTERM, place="step", skip=6)], action=script).returned[0]
     )
     assert result.output == "memory://bucket/out" and table["index"].to_pylist() == list(range(200))
+
+
+def test_hardy_run_restarts_a_script_that_trains_and_predicts(predicting):
+    job = predicting()
+    command = [
+        sys.executable,
+        "-m",
+        "hardy",
+        "run",
+        "--nproc-per-node=2",
+        Path(__file__).with_name("script.py"),
+    ]
+    done = subprocess.run(command, cwd=job.folder, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stderr.count("Restarting.") == 3, done.stderr
+    assert len(list(job.folder.glob("died-*"))) == 3 and job.indices == list(range(200))
+
+
+def test_the_launcher_counts_crashes_by_the_predictions_progress(predicting):
+    job = predicting(Learner, trainer__max_steps=2)
+    output, reports = job.output, ReportDir(job.folder)
+    job.attempt(
+        2,
+        [kill(1, "predict", index=104)],
+        action=lambda trainer: (trainer.fit(), trainer.predict(output)),
+        env={VARIABLE: str(job.folder)},
+    )
+    report, _ = reports.read_exit(0)
+    assert report.crashed and 80 <= report.step <= 96

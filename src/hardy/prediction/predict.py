@@ -68,7 +68,14 @@ def predict(job: PredictionJob, session: Session) -> Prediction:
         if context.peers.rank == 0:
             report_config_changes(context, session.run_dir, session.config.flat, last)
         if run is not None:
-            step = PredictStep(context, spec.predict_step, built.precision, strategy, spec.view)
+            step = PredictStep(
+                context,
+                spec.predict_step,
+                built.precision,
+                strategy,
+                spec.view,
+                source.layout.batch_size or 1,
+            )
             loop = _assemble(run, session, spec, source, step, skip_log, last)
             hosts = context.peers.gather("hosts", node_name())
             run.record_start(last.name, None, origin.dataset_size, hosts, [])

@@ -23,15 +23,18 @@ class PredictStep:
         precision: Precision,
         strategy: Strategy,
         view: TrainerView,
+        batch_size: int,
     ) -> None:
         self._context, self._step, self._precision, self._strategy = context, step, precision, strategy
-        self._view = view
+        self._view, self._batch_size = view, batch_size
         self._rows: list[pa.Table] = []
         self._seed = 0
 
     def begin(self, batch: Batch) -> None:
         """All tries of a batch get the same seed, on whatever rank."""
-        self._seed = seeds.derive(self._context.settings.seed, "predict", "step", *batch.indices[:1])
+        first = batch.indices[0] if batch.indices else 0
+        self._seed = seeds.derive(self._context.settings.seed, "predict", "step", first)
+        self._view.batch_number = first // self._batch_size
 
     def keep(self, micro: MicroBatch) -> None:
         self._rows.append(self.run(micro))
