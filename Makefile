@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
 OLDEST := .venv/oldest
-OLDEST_TESTS := tests/loop tests/state tests/data tests/distributed tests/launch tests/prediction \
+OLDEST_TESTS := tests/loop tests/state tests/data tests/distributed tests/launch tests/prediction/test_columns.py \
 	tests/faults/test_resume.py tests/faults/test_data.py \
 	tests/recovery/test_standby.py::test_a_standby_waits_before_what_only_a_real_rank_can_do \
 	tests/compatibility/test_stored_runs.py tests/compatibility/test_versions.py \

@@ -1,4 +1,5 @@
 import pytest
+import torch  # noqa: F401  Before pyarrow, whose wheel would load an older libstdc++ than a conda torch needs.
 from prediction.tools import Predicting
 
 

@@ -19,7 +19,7 @@ class Module(pl.LightningModule):
 
 def test_a_lightning_modules_batch_numbers_go_on_after_a_resume(predicting):
     job = predicting(
-        lambda cfg: LightningTrainer(Module(), cfg, predict_dataloaders=DataLoader(Points(200), 8))
+        lambda cfg: LightningTrainer(cfg, Module(), predict_dataloaders=DataLoader(Points(200), 8))
     )
     assert job.attempt(2, [send(signal.SIGTERM, 1, "step", skip=3)]).code == 75, job.log
     assert job.attempt(1, []).code == 0, job.log

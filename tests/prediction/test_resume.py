@@ -112,6 +112,23 @@ def test_a_time_limit_and_hardy_stop_lose_nothing(predicting, capsys):
     assert job.indices == list(range(before + 8 * job.plan.matches(0)))
 
 
+def test_the_time_limit_counts_the_training_before_the_prediction(predicting):
+    job = predicting(Learner, trainer__max_steps=1)
+    job.attempt(action=lambda trainer: trainer.fit())
+    output = job.output
+    outcome = job.attempt(
+        action=lambda trainer: (trainer.fit(), time.sleep(2), trainer.predict(output)), trainer__time_limit=2
+    )
+    assert outcome.code == 75 and job.indices == list(range(8))
+
+
+def test_a_job_whose_output_is_deleted_does_not_write_the_rest_there(predicting):
+    job = predicting()
+    output = job.output
+    outcome = job.attempt(1, [Fault("predict", lambda _: os.rename(output, f"{output}-moved"), index=100)])
+    assert outcome.code == 1 and not job.parts
+
+
 def test_parts_are_closed_by_size(predicting):
     job = predicting(**BY_TIME_ALONE)
     job.attempt(before=lambda: setattr(writer, "PART_BYTES", 20_000))

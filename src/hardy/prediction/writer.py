@@ -90,6 +90,7 @@ class PartWriter:
 
         def write() -> None:
             with activity.in_background(f"writing {footer.name}"):
+                self._run.ownership.confirm()  # Or a deleted folder would show as a missing part.
                 write_part(output, join_rows(output, tables, footer), footer, self._run.ownership.confirm)
 
         try:
