@@ -92,7 +92,9 @@ class PredictionLoop:
         if self._context.peers.size == 1 or self._progress.step < self._votes_until:
             return 1
         steps = min(
-            _SECONDS_BETWEEN_VOTES / self._step_seconds, _MOST_STEPS_BETWEEN_VOTES, self._writer.steps_left
+            _SECONDS_BETWEEN_VOTES / self._step_seconds,
+            _MOST_STEPS_BETWEEN_VOTES,
+            self._writer.steps_that_fit,
         )
         return self._context.peers.broadcast("steps", int(max(1, steps)))
 

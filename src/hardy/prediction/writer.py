@@ -31,7 +31,8 @@ class PartWriter:
         """Of the part that was closed last."""
         self._run, self._context, self._output, self._group = run, run.context, output, group
         self._tables: list[pa.Table] = []
-        self._bytes = self._steps = 0
+        self._steps, self._bytes, self._step_bytes = 0, 0, 0.0
+        """The bytes are those of all ranks, judging by this one's."""
         self._began = time.monotonic()
         self._due_at = self._next_due()
         self._thread = ThreadPoolExecutor(1, "hardy-save")
@@ -41,17 +42,25 @@ class PartWriter:
         """Take this rank's rows of some steps."""
         self._steps += steps
         self._tables += tables
-        self._bytes += sum(t.get_total_buffer_size() + _BYTES_PER_COLUMN * t.num_columns for t in tables)
+        size = self._context.peers.size * sum(
+            t.get_total_buffer_size() + _BYTES_PER_COLUMN * t.num_columns for t in tables
+        )
+        self._bytes, self._step_bytes = self._bytes + size, size / steps
 
     @property
     def steps_left(self) -> float:
         """Until `trainer.checkpoint.every_steps` closes the part. It is the same on all ranks."""
         return (self._context.settings.checkpoint.every_steps or math.inf) - self._steps
 
+    @property
+    def steps_that_fit(self) -> float:
+        """About how many more make the part full."""
+        return min(self.steps_left, (PART_BYTES - self._bytes) / max(1.0, self._step_bytes) + 1)
+
     def is_due_or_has_failed(self) -> bool:
         """For the vote."""
         return (
-            self._bytes * self._context.peers.size >= PART_BYTES
+            self._bytes >= PART_BYTES
             or time.monotonic() >= self._due_at
             or (self._writing is not None and self._writing.done() and self._writing.exception() is not None)
         )
