@@ -3,7 +3,7 @@
     python benchmarks/prediction.py [speed] [memory]
 
 The two sides take turns in the same processes, and each ratio is the median over the rounds. A round lasts from its
-first step until all rows are on the disk. In the bare loop each rank writes a file of its own, in no global order.
+first step until the call returns. In the bare loop each rank writes a file of its own, in no global order.
 """
 
 import contextlib
@@ -107,7 +107,7 @@ def time_rounds(folder, ranks, widths, batch_size, steps, rounds):
 
 def speed():
     cases = [
-        ("4M parameters, batches of 256", (1100, 1100, 1100, 1100), 256, 60, 7, "at least 0.95"),
+        ("4M parameters, batches of 256", (1100, 1100, 1100, 1100), 256, 120, 5, "at least 0.95"),
         ("0.1M parameters, batches of 256", (256,), 256, 400, 3, "none"),
     ]
     for name, widths, batch_size, steps, rounds, target in cases:
