@@ -4,6 +4,7 @@ A part's footer says how far the job has come with it, so the last part is the j
 if its number is free. So of two jobs that go on from the same part only one can, and no two parts overlap.
 """
 
+import io
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -109,7 +110,7 @@ def _read_schema(output: Folder, number: int) -> pa.Schema:
 
 
 def _encode(table: pa.Table, footer: bytes) -> bytes:
-    sink = pa.BufferOutputStream()
+    sink = io.BytesIO()  # Arrow's own buffer is copied as it grows, and again to make bytes.
     # Trying to compress floats would take most of the time, and gain little.
     floats = sum(column.nbytes for column in table.columns if _holds_floats(column.type))
     options = {"compression": "none", "use_dictionary": False} if 2 * floats > table.nbytes else {}
@@ -117,8 +118,7 @@ def _encode(table: pa.Table, footer: bytes) -> bytes:
         pq.write_table(table.replace_schema_metadata({_KEY: footer}), sink, **options)
     except pa.ArrowNotImplementedError as error:
         raise UsageError(f"predict_step() returned values that Parquet cannot hold: {error}") from None
-    data: bytes = sink.getvalue().to_pybytes()
-    return data
+    return sink.getvalue()
 
 
 def _holds_floats(kind: pa.DataType) -> bool:
