@@ -1,9 +1,6 @@
 """`init_from`: weights from a hardy checkpoint, a .safetensors, a .pt or a Lightning .ckpt."""
 
 import json
-import pickle
-import zipfile
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,11 +11,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from hardy.checkpoint import manifest
 from hardy.checkpoint.catalog import locate
 from hardy.checkpoint.pretrained import in_models_terms
 from hardy.checkpoint.reader import Checkpoint
 from hardy.checkpoint.stored_tensors import Weight, in_checkpoint, in_safetensors, read_block
+from hardy.checkpoint.torch_files import READ_ERRORS, is_foreign_file, optimizers_in, read_torch_file, unreadable
 from hardy.errors import DamagedCheckpoint, Failed, UsageError
 from hardy.fsdp_compat import is_dtensor, local_of, own_block
 from hardy.rundir.storage import Folder, open_folder
@@ -27,6 +24,12 @@ from hardy.text import abbreviate
 
 _NESTS = ("state_dict", "model_state_dict", "model", "module")
 _SHARD_INDEX = "model.safetensors.index.json"
+
+
+class Weights(dict[str, Weight]):
+    """Tensors by name, and what else their source holds."""
+
+    has_optimizer = False
 
 
 @dataclass(frozen=True)
@@ -44,20 +47,19 @@ def _model_state(checkpoint: Checkpoint, lazily: bool, attribute: str = "model")
     return in_checkpoint(checkpoint, saved[attribute]) if lazily else dict(checkpoint.load(saved[attribute]))
 
 
-def read_weights(location: str, lazily: bool = False) -> dict[str, Weight]:
+def read_weights(location: str, lazily: bool = False) -> Weights:
     """With `lazily` they stay in their files, wherever the format allows that."""
     file = open_folder(location)
-    is_in_checkpoint = file.name == manifest.NAME or (
-        file.name.startswith("part-") and file.parent.size(manifest.NAME)
-    )
-    if file.size() is not None and not is_in_checkpoint:
-        found = _read_file(file, lazily)
+    weights = Weights()
+    if is_foreign_file(file):
+        found = read_file(file, lazily)
+        weights.has_optimizer = isinstance(found, Mapping) and bool(optimizers_in(found))
     elif file.size("model.safetensors") is not None:  # A Hugging Face model's folder.
-        found = _read_file(file / "model.safetensors", lazily)
+        found = read_file(file / "model.safetensors", lazily)
     elif file.size(_SHARD_INDEX) is not None:
         shards = sorted(set(json.loads(file.read(_SHARD_INDEX))["weight_map"].values()))
         found = {
-            name: tensor for shard in shards for name, tensor in _read_file(file / shard, lazily).items()
+            name: tensor for shard in shards for name, tensor in read_file(file / shard, lazily).items()
         }
     elif file.size() is None and not file.names():
         raise UsageError(
@@ -66,14 +68,14 @@ def read_weights(location: str, lazily: bool = False) -> dict[str, Weight]:
         )
     else:
         with _explaining_damage(str(folder := locate(location)[0])):
-            found = _model_state(Checkpoint(folder), lazily)
+            found = _model_state(checkpoint := Checkpoint(folder), lazily)
+        weights.has_optimizer = bool(checkpoint.replicated.get("optimizers"))
     while isinstance(found, Mapping) and (
         nest := next((k for k in _NESTS if isinstance(found.get(k), Mapping)), None)
     ):
         found = found[nest]
-    weights = (
-        {str(k): v for k, v in found.items() if isinstance(v, Weight)} if isinstance(found, Mapping) else {}
-    )
+    if isinstance(found, Mapping):
+        weights.update({str(key): value for key, value in found.items() if isinstance(value, Weight)})
     if not weights:
         raise UsageError(f"{file} holds no tensors by name. trainer.init_from needs a state_dict.")
     return weights
@@ -87,57 +89,17 @@ def _explaining_damage(source: str) -> Iterator[None]:
         raise Failed(f"{source} is damaged: {error}. Name another checkpoint in trainer.init_from.") from None
 
 
-def _read_file(file: Folder, lazily: bool) -> Any:
+def read_file(file: Folder, lazily: bool) -> Any:
+    if not file.name.endswith(".safetensors"):
+        return read_torch_file(file, lazily)
     try:
-        if file.name.endswith(".safetensors"):
-            if lazily:
-                return in_safetensors(file)
-            return (
-                safetensors.torch.load_file(file.path)
-                if file.is_local
-                else safetensors.torch.load(file.read(""))
-            )
-        with file.open() as stream:
-            placeholders = []
-            if is_zip := zipfile.is_zipfile(stream):
-                # A Lightning checkpoint holds its hyperparameters' classes. None is imported or called.
-                stream.seek(0)
-                names = torch.serialization.get_unsafe_globals_in_checkpoint(stream)  # type: ignore[arg-type]
-                placeholders = [(_placeholder(name), name) for name in names]
-            stream.seek(0)
-            with torch.serialization.safe_globals(placeholders):  # type: ignore[arg-type]
-                if lazily and is_zip and file.is_local:
-                    return torch.load(file.path, map_location="cpu", weights_only=True, mmap=True)
-                return torch.load(stream, map_location="cpu", weights_only=True)  # type: ignore[arg-type]
-    except (
-        pickle.UnpicklingError,
-        safetensors.SafetensorError,
-        RuntimeError,
-        EOFError,
-        ValueError,
-        LookupError,
-    ) as error:
-        reason = next(
-            (line for line in str(error).splitlines() if "WeightsUnpickler" in line), str(error)[:200]
+        if lazily:
+            return in_safetensors(file)
+        return (
+            safetensors.torch.load_file(file.path) if file.is_local else safetensors.torch.load(file.read(""))
         )
-        raise UsageError(
-            f"{file} cannot be read as weights without running code from it ({reason.strip()}). "
-            "If you trust it, load it yourself and save its state_dict alone."
-        ) from None
-
-
-def _placeholder(name: str) -> type:
-    # torch's loader puts items only into the plain kinds of dict.
-    body: dict[str, Any] = {"__new__": lambda *_: OrderedDict()} if name.lower().endswith("dict") else {}
-    return type("Ignored", (_Ignored,), body)
-
-
-class _Ignored:
-    def __init__(self, *_: object, **__: object) -> None:
-        pass
-
-    def __setstate__(self, _: object) -> None:
-        pass
+    except (safetensors.SafetensorError, *READ_ERRORS) as error:
+        raise unreadable(file, error) from None
 
 
 def load_matching(model: nn.Module, weights: Mapping[str, Weight], source: str) -> LoadedWeights:
@@ -159,24 +121,25 @@ def load_matching(model: nn.Module, weights: Mapping[str, Weight], source: str) 
             f"the model has {abbreviate(list(own), 4)}."
         )
     with _explaining_damage(source):
-        _load(model, live, {own[name]: tensor for name, tensor in fitting.items()})
-    filled = {_identity(live[own[name]]) for name in fitting}  # A tied weight is filled with its twin.
+        load_tensors(model, live, {own[name]: tensor for name, tensor in fitting.items()})
+    filled = {identity_of(live[own[name]]) for name in fitting}  # A tied weight is filled with its twin.
     named = {renamed[name] for name in own.keys() & renamed.keys()}
     unmatched = {
-        "Not in the file": [n for n in own if n not in tensors and _identity(live[own[n]]) not in filled],
+        "Not in the file": [n for n in own if n not in tensors and identity_of(live[own[n]]) not in filled],
         "Of another shape": [name for name in tensors if name in own and name not in fitting],
         "Not in the model": [key for key in weights if key not in named],
     }
-    loaded = sum(_identity(value) in filled for value in live.values())
+    loaded = sum(identity_of(value) in filled for value in live.values())
     lines = [f"Loaded {loaded} of the model's {len(own)} tensors from {source}."]
     lines += [f"{what}: {abbreviate(names, 50)}" for what, names in unmatched.items() if names]
     return LoadedWeights([live[own[name]] for name in fitting], "\n  ".join(lines))
 
 
-def _load(model: nn.Module, live: Mapping[str, Any], weights: Mapping[str, Weight]) -> None:
+def load_tensors(model: nn.Module, live: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
     whole = {}
     for name, weight in weights.items():
-        block = read_block(weight, *own_block(live[name]))
+        is_tensor = isinstance(live[name], torch.Tensor)  # A module's extra state need not be one.
+        block: Any = read_block(weight, *own_block(live[name])) if is_tensor else weight
         if is_dtensor(live[name]):
             local_of(live[name]).detach().copy_(block)
         else:
@@ -184,7 +147,8 @@ def _load(model: nn.Module, live: Mapping[str, Any], weights: Mapping[str, Weigh
     model.load_state_dict(whole, strict=False)
 
 
-def _identity(value: Any) -> int:
+def identity_of(value: Any) -> int:
+    """Equal for tied weights."""
     return id(value) if is_dtensor(value) or not isinstance(value, torch.Tensor) else value.data_ptr()
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from hardy import compat
 
 _NEW_GROUP = "new group"
+_MOVED_IN = "moved in"
+_PLATEAU_STATE = ("best", "num_bad_epochs", "cooldown_counter", "last_epoch")
 _LISTS_BY_GROUP = ("base_lrs", "max_lrs", "min_lrs", "lr_lambdas", "base_momentums", "max_momentums")
 
 
@@ -30,9 +32,12 @@ class Schedulers:
         self._scheduled = scheduled
         self._ticks: Counter[str] = Counter()
         self._history: list[list[Any]] = []
-        """Runs of ticks: the interval, how many, and the metrics that plateau schedulers saw. Also new groups."""
+        """Runs of ticks: the interval, how many, and the metrics that plateau schedulers saw.
+
+        Also new groups, and where plateau schedulers stood when the run came from another program's file.
+        """
         self._as_configured = copy.deepcopy(self._scheduler_states())
-        self._arguments = dict(_numbers_in(self._as_configured, ""))
+        self._arguments = dict(numbers_in(self._as_configured, ""))
         driven = (getattr(entry.scheduler, "optimizer", None) for entry in scheduled)
         self._optimizers: list[Any] = list({id(o): o for o in driven if o is not None}.values())
         self._configured_groups = [len(optimizer.param_groups) for optimizer in self._optimizers]
@@ -43,6 +48,10 @@ class Schedulers:
 
     def drives(self, optimizer: object) -> bool:
         return any(getattr(entry.scheduler, "optimizer", None) is optimizer for entry in self._scheduled)
+
+    @property
+    def configs(self) -> Sequence[SchedulerConfig]:
+        return self._scheduled
 
     @property
     def monitors(self) -> list[str]:
@@ -72,14 +81,14 @@ class Schedulers:
             while self._known_groups[number] < len(optimizer.param_groups):
                 index = self._known_groups[number]
                 group, first = optimizer.param_groups[index], optimizer.param_groups[0]
-                rates = {key: float(value) for key, value in group.items() if _is_rate(key)}
+                rates = {key: float(value) for key, value in group.items() if is_rate(key)}
                 arrival = {"optimizer": number, "rates": rates, "peak": self._peaks[number]}
                 self._history.append([_NEW_GROUP, 1, arrival])
                 self._known_groups[number] += 1
                 share = rates["lr"] / (self._peaks[number] or 1)
                 for key, value in first.items():
-                    if _is_rate(key) or key.endswith("_momentum"):
-                        group.setdefault(key, value * share if _is_rate(key) else value)
+                    if is_rate(key) or key.endswith("_momentum"):
+                        group.setdefault(key, value * share if is_rate(key) else value)
                 group.setdefault("initial_lr", rates["lr"])
                 for entry in self._scheduled:
                     if getattr(entry.scheduler, "optimizer", None) is optimizer:
@@ -136,7 +145,9 @@ class Schedulers:
                     del group[key]
         self.load_state_dict({"schedulers": self._as_configured, "history": []})
         for interval, count, details in saved["history"]:
-            if interval != _NEW_GROUP:
+            if interval == _MOVED_IN:
+                self._restore_plateau(details)
+            elif interval != _NEW_GROUP:
                 for _ in range(count):
                     self.tick(interval, details)
             elif (number := details["optimizer"]) < len(waiting) and waiting[number]:
@@ -148,23 +159,46 @@ class Schedulers:
         for optimizer, groups in zip(self._optimizers, waiting, strict=True):
             optimizer.param_groups.extend(groups)
 
+    def adopt_plateau(self, number: int, saved: Mapping[str, Any], rates: Sequence[float]) -> None:
+        """Put a plateau scheduler where another program left it. Its metrics are gone, so no replay gets there."""
+        scheduler = self._scheduled[number].scheduler
+        details = {
+            "scheduler": number,
+            "kind": type(scheduler).__name__,
+            "state": {key: saved[key] for key in _PLATEAU_STATE if key in saved},
+            "rates": [
+                [float(rate), float(group["lr"])]
+                for rate, group in zip(rates, scheduler.optimizer.param_groups, strict=True)
+            ],
+        }
+        self._restore_plateau(details)
+
+    def _restore_plateau(self, details: Mapping[str, Any]) -> None:
+        """`rates` has each group's rate in the file, and the one that was configured at that time."""
+        self._history.append([_MOVED_IN, 1, details])
+        for entry in self._scheduled[details["scheduler"] :][:1]:
+            if type(scheduler := entry.scheduler).__name__ == details["kind"]:
+                scheduler.load_state_dict(scheduler.state_dict() | details["state"])
+                for group, (rate, was) in zip(scheduler.optimizer.param_groups, details["rates"], strict=False):
+                    group["lr"] = rate * (group["lr"] / was) if was else rate
+
     def _load(self, states: list[Any]) -> None:
         for entry, state in zip(self._scheduled, copy.deepcopy(states), strict=True):
             _fit_functions(entry.scheduler, state)
             entry.scheduler.load_state_dict(state)
 
 
-def _numbers_in(value: Any, path: str) -> Iterator[tuple[str, str]]:
+def numbers_in(value: Any, path: str) -> Iterator[tuple[str, str]]:
     if isinstance(value, Counter):  # Milestones.
         yield path, str(sorted(value.elements()))
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _numbers_in(item, f"{path}/{key}")
+            yield from numbers_in(item, f"{path}/{key}")
     elif type(value) in (int, float):
         yield path, str(float(value))
 
 
-def _is_rate(key: str) -> bool:
+def is_rate(key: str) -> bool:
     return key == "lr" or key.endswith("_lr")
 
 

@@ -1,0 +1,1 @@
+"""`resume_from` with a file that Lightning or a plain PyTorch script has saved."""

@@ -1,0 +1,174 @@
+"""Finding each of the trainer's modules among a file's state_dicts, and loading it."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from hardy.checkpoint.torch_files import entries_of
+from hardy.checkpoint.weights import identity_of, load_tensors
+from hardy.errors import UsageError
+from hardy.state.attributes import plain_name, state_of
+from hardy.text import abbreviate
+
+_FILLERS = {"state", "dict", "model", "module", "net", "network", "weights"}
+_ADVICE = "To start a new run from the weights that fit, use trainer.init_from instead."
+
+
+def words_of(label: str) -> set[str]:
+    """What tells a name apart: `model_ema`, `ema_state_dict` and `ema` are the same, and `model` has nothing."""
+    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", label.rpartition(".")[2])} - _FILLERS
+
+
+def _unwrapped(name: str) -> str:
+    """Without what DDP and torch.compile put in."""
+    return re.sub(r"(^|(?<=\.))(module\.)+", "", plain_name(name))
+
+
+@dataclass(frozen=True)
+class Source:
+    """A state_dict in the file, or the part of one whose names begin alike."""
+
+    label: str
+    entry: str
+    """The label of the whole state_dict."""
+    values: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Target:
+    """One of the trainer's modules, or a child of one."""
+
+    path: str
+    module: nn.Module
+    may_lack: Callable[[str], bool]
+
+    @cached_property
+    def live(self) -> dict[str, Any]:
+        return state_of(self.module)
+
+    def values_from(self, source: Source) -> dict[str, Any]:
+        own = {_unwrapped(key): key for key in self.live}
+        return {own[name]: value for name, value in source.values.items() if name in own}
+
+    def problems(self, source: Source) -> list[str]:
+        found, own = self.values_from(source), set(map(_unwrapped, self.live))
+        filled = {identity_of(self.live[key]) for key in found}
+        problems = [f"{name} is not in the model" for name in source.values if name not in own]
+        for key, value in self.live.items():
+            if key in found:
+                if (shape := _shape(found[key])) != _shape(value):
+                    problems.append(f"{key} has shape {_shape(value)}, and {shape} in the file")
+            elif identity_of(value) not in filled and not self.may_lack(f"{self.path}.{plain_name(key)}"):
+                problems.append(f"{key} is not in the file")
+        return problems
+
+    def load(self, source: Source) -> list[torch.Tensor]:
+        """Returns the tensors that were filled."""
+        load_tensors(self.module, self.live, found := self.values_from(source))
+        return [self.live[key] for key in found if isinstance(self.live[key], torch.Tensor)]
+
+
+Match = tuple[Target, Source]
+
+
+def _shape(value: Any) -> list[int] | None:
+    return list(value.shape) if isinstance(value, torch.Tensor) else None
+
+
+def _has_tensors(values: Any) -> bool:
+    return isinstance(values, Mapping) and any(isinstance(value, torch.Tensor) for value in values.values())
+
+
+def _sources_in(saved: Mapping[str, Any]) -> list[Source]:
+    sources = []
+    for label, entry in entries_of(saved).items():
+        if _has_tensors(entry) and not label.startswith("callbacks."):
+            values = {_unwrapped(str(key)): value for key, value in entry.items()}
+            parts: dict[str, dict[str, Any]] = {}
+            for name, value in values.items():
+                first, _, rest = name.partition(".")
+                parts.setdefault(first, {})[rest] = value
+            sources.append(Source(label, label, values))
+            sources += [Source(f"{label}.{first}", label, part) for first, part in parts.items() if "" not in part]
+    return sources
+
+
+def match_modules(
+    saved: Mapping[str, Any], modules: Mapping[str, nn.Module], may_lack: Callable[[str], bool]
+) -> tuple[list[Match], list[str]]:
+    """The source of each module, or of each of its children, and the modules that the file does not have.
+
+    A source is known by its name, or else by being the only one that fits. `may_lack` takes a tensor's full name.
+    """
+    sources, matches = _sources_in(saved), list[Match]()
+    whole = [Target(name, module, may_lack) for name, module in modules.items()]
+    left = _assign([target for target in whole if _has_tensors(target.live)], sources, matches)
+    absent = []
+    for target in left:
+        children = [Target(f"{target.path}.{n}", child, may_lack) for n, child in target.module.named_children()]
+        before = len(matches)
+        _assign([child for child in children if _has_tensors(child.live)], sources, matches)
+        filled = {identity_of(t.live[key]) for t, source in matches for key in t.values_from(source)}
+        is_complete = all(
+            identity_of(value) in filled or may_lack(f"{target.path}.{plain_name(key)}")
+            for key, value in target.live.items()
+        )
+        named = [s for s in _unused(sources, matches) if words_of(s.label) == words_of(target.path)]
+        if target.path == "model" and (len(matches) == before or not is_complete):
+            raise _misfit(target, named or sources)
+        if not is_complete and (named or len(matches) > before):
+            raise _misfit(target, named or sources)
+        absent += [] if is_complete else [target.path]
+    for entry in {source.entry for _, source in matches}:
+        used = [source for _, source in matches if source.entry == entry]
+        names = next(source.values for source in sources if source.label == entry)
+        if used[0].label != entry and (
+            rest := [n for n in names if all(s.label != f"{entry}.{n.partition('.')[0]}" for s in used)]
+        ):
+            raise UsageError(f"Its '{entry}' has {abbreviate(rest, 5)}, which no module takes. {_ADVICE}")
+    return matches, absent
+
+
+def _unused(sources: list[Source], matches: list[Match]) -> list[Source]:
+    def overlaps(one: Source, other: Source) -> bool:
+        return one.entry == other.entry and (one is other or one.entry in (one.label, other.label))
+
+    return [source for source in sources if not any(overlaps(source, used) for _, used in matches)]
+
+
+def _assign(targets: list[Target], sources: list[Source], matches: list[Match]) -> list[Target]:
+    """Add to `matches`, and return the targets that are left."""
+    for by_name in (True, False):
+        left = []
+        for target in targets:
+            candidates = _unused(sources, matches)
+            if by_name:
+                candidates = [s for s in candidates if words_of(s.label) == words_of(target.path)]
+            elif any(s.label == s.entry and words_of(s.label) == words_of(target.path) for s in candidates):
+                # Its own weights do not fit as a whole. A copy that does, such as an average, is no substitute.
+                candidates = [s for s in candidates if words_of(s.entry) == words_of(target.path)]
+            fitting = [source for source in candidates if not target.problems(source)]
+            if len(fitting) > 1:
+                labels, name = abbreviate([source.label for source in fitting]), target.path.rpartition(".")[2]
+                raise UsageError(
+                    f"Each of {labels} would fit self.{target.path}. Save the file with the right one as '{name}'."
+                )
+            if fitting:
+                matches.append((target, fitting[0]))
+            else:
+                left.append(target)
+        targets = left
+    return targets
+
+
+def _misfit(target: Target, sources: list[Source]) -> UsageError:
+    if not sources:
+        return UsageError(f"It holds no state_dict under any key. {_ADVICE}")
+    closest = min(sources, key=lambda source: (-len(target.values_from(source)), source.label != source.entry))
+    problems = abbreviate(target.problems(closest), 5) or "another module has taken it"
+    return UsageError(f"Its '{closest.label}' does not fit self.{target.path}: {problems}. {_ADVICE}")
