@@ -15,7 +15,13 @@ from hardy.checkpoint.catalog import locate
 from hardy.checkpoint.pretrained import in_models_terms
 from hardy.checkpoint.reader import Checkpoint
 from hardy.checkpoint.stored_tensors import Weight, in_checkpoint, in_safetensors, read_block
-from hardy.checkpoint.torch_files import READ_ERRORS, is_foreign_file, optimizers_in, read_torch_file, unreadable
+from hardy.checkpoint.torch_files import (
+    READ_ERRORS,
+    is_foreign_file,
+    optimizers_in,
+    read_torch_file,
+    unreadable,
+)
 from hardy.errors import DamagedCheckpoint, Failed, UsageError
 from hardy.fsdp_compat import is_dtensor, local_of, own_block
 from hardy.rundir.storage import Folder, open_folder
@@ -58,9 +64,7 @@ def read_weights(location: str, lazily: bool = False) -> Weights:
         found = read_file(file / "model.safetensors", lazily)
     elif file.size(_SHARD_INDEX) is not None:
         shards = sorted(set(json.loads(file.read(_SHARD_INDEX))["weight_map"].values()))
-        found = {
-            name: tensor for shard in shards for name, tensor in read_file(file / shard, lazily).items()
-        }
+        found = {name: tensor for shard in shards for name, tensor in read_file(file / shard, lazily).items()}
     elif file.size() is None and not file.names():
         raise UsageError(
             f"trainer.init_from: there is nothing at {file}. Name a .safetensors, .pt or .ckpt file, "

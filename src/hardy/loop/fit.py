@@ -20,11 +20,12 @@ from hardy.distributed.context import RunContext
 from hardy.errors import Failed, RunState, StopTraining, UsageError
 from hardy.faults.restarts import most_attempts_without_progress, without_progress
 from hardy.loop.assembly import assemble_loop
-from hardy.loop.build import build
+from hardy.loop.build import Built, build
 from hardy.loop.data_check import DataCheck
 from hardy.loop.fatal_batches import FatalBatches
 from hardy.loop.fit_start import open_loggers, start_fit
 from hardy.loop.limits import is_complete
+from hardy.loop.move_in.run import Training
 from hardy.loop.owned_run import OwnedRun
 from hardy.loop.provenance import Provenance, report_changes
 from hardy.loop.read_ahead import ReadAhead
@@ -36,7 +37,7 @@ from hardy.loop.resume_plan import ResumePlan
 from hardy.loop.session import Session
 from hardy.loop.sharded_rescue import ShardedRescuer
 from hardy.loop.snapshot_resume import SnapshotResume
-from hardy.loop.spec import MakeSpec
+from hardy.loop.spec import MakeSpec, TrainerSpec
 from hardy.loop.start_up import StartUp
 from hardy.loop.step_monitor import StepMonitor
 from hardy.progress import Progress
@@ -81,7 +82,7 @@ def fit(make_spec: MakeSpec, start_up: StartUp, session: Session) -> Result:
         context, built.state, built.meta, built.train_source, session.config.flat, recorded_skips.after_load
     )
     snapshot = resume.restore(restorer, session.own_group)
-    loaded = None if snapshot else _restore(restorer, run, resume.checkpoints)
+    loaded = None if snapshot else _restore(restorer, run, resume.checkpoints, spec, built)
     if loaded is None and snapshot is None:
         strategy.sync_initial_state(built.state.attributes)
     source = built.train_source
@@ -200,10 +201,15 @@ def _refuse_crash_loop(context: RunContext, plan: ResumePlan) -> None:
     raise StopTraining(Failed(problem))
 
 
-def _restore(restorer: Restorer, run: OwnedRun, checkpoints: tuple[str, ...]) -> str | None:
+def _restore(
+    restorer: Restorer, run: OwnedRun, checkpoints: tuple[str, ...], spec: TrainerSpec, built: Built
+) -> str | None:
     """Load the run's state or its initial weights. Returns the checkpoint that was loaded, if any."""
     plan, settings = run.plan, run.context.settings
     if plan.is_new_run and settings.resume_from:
+        if not checkpoints:
+            training = Training(spec.view.optimizers, built.schedulers, built.precision, spec.is_lightning)
+            return restorer.from_file(settings.resume_from, training, spec.adopt)
         root = run.context.peers.run_on_all("locate", lambda: locate(str(settings.resume_from))[0].parent)
         return str(root / restorer.from_first_good(root, checkpoints, is_own=False))
     if checkpoints:

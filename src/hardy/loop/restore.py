@@ -2,11 +2,11 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,19 +14,24 @@ from hardy.checkpoint.catalog import Catalog, Name, locate
 from hardy.checkpoint.manifest import Manifest
 from hardy.checkpoint.reader import Checkpoint
 from hardy.checkpoint.storage_errors import explain_storage_error, retry_io
-from hardy.checkpoint.weights import load_matching, read_weights
+from hardy.checkpoint.torch_files import is_foreign_file
+from hardy.checkpoint.weights import load_matching, read_file, read_weights
 from hardy.config.changes import ONLY_AT_THE_START, STARTING_POINTS, check_changes
 from hardy.data.batch import BatchSource, Layout
 from hardy.distributed.context import RunContext
 from hardy.errors import DamagedCheckpoint, StopTraining, UsageError
 from hardy.loop.meta_init import MetaInit
+from hardy.loop.move_in.run import MoveIn, Training
 from hardy.loop.resume_plan import all_damaged, saved_layout
 from hardy.progress import Phase
 from hardy.rundir.events import Event, EventKind, notice
-from hardy.rundir.storage import Folder
+from hardy.rundir.storage import Folder, open_folder
 from hardy.state.attributes import plain_name, state_of
 from hardy.state.registry import LoadedState, StateRegistry
 from hardy.text import abbreviate
+
+T = TypeVar("T")
+Adopt = Callable[[Mapping[str, Any]], Collection[str]]
 
 
 class Restorer:
@@ -55,7 +60,7 @@ class Restorer:
     def from_start(self) -> None:
         """Give the modules the values with which a run begins."""
         if self._settings.init_from:
-            self._from_weights(self._settings.init_from)
+            self._from_weights(self._settings.init_from, is_start=True)
         self._initialise_the_rest(saved={})
 
     def _fill_excluded(self) -> None:
@@ -67,7 +72,7 @@ class Restorer:
         if self._meta.has_excluded or any(map(attributes.is_excluded, names)):
             self._from_weights(location, may_be_gone=not self._meta.has_excluded)
 
-    def _from_weights(self, location: str, may_be_gone: bool = False) -> None:
+    def _from_weights(self, location: str, *, is_start: bool = False, may_be_gone: bool = False) -> None:
         self._has_read_weights = True
 
         def load() -> str:
@@ -84,15 +89,23 @@ class Restorer:
             for module in (*self._meta.copies, self._state.attributes.namespace["model"]):
                 loaded = load_matching(module, weights, location)
                 self._meta.note_filled(loaded.tensors)
+            if weights.has_optimizer and is_start and self._source is not None:
+                return (
+                    f"{loaded.account}\n  Its optimizer state is left behind, and training starts at step 0. To "
+                    "continue that run instead, name it in trainer.resume_from, with a new trainer.run_dir."
+                )
             return loaded.account
 
-        def load_with_retries() -> str:
-            try:
-                return retry_io(load, self._settings.faults.outage_timeout, f"read {location}")
-            except OSError as error:
-                raise explain_storage_error(error, f"trainer.init_from={location} cannot be read") from None
+        self._notice(self._read_on_all(load, f"trainer.init_from={location}"))
 
-        self._notice(self._peers.run_on_all("init_from", load_with_retries))
+    def _read_on_all(self, read: Callable[[], T], what: str) -> T:
+        def with_retries() -> T:
+            try:
+                return retry_io(read, self._settings.faults.outage_timeout, f"read {what}")
+            except OSError as error:
+                raise explain_storage_error(error, f"{what} cannot be read") from None
+
+        return self._peers.run_on_all("read file", with_retries)
 
     def _initialise_the_rest(self, saved: Mapping[str, Any]) -> None:
         """Initialise what was built on the meta device, unless it was loaded. `saved` has the attributes' states."""
@@ -113,11 +126,40 @@ class Restorer:
         if names and not saved:
             self._notice(f"Built on the meta device, and initialised anew: self.{abbreviate(names, 3)}.")
 
-    def from_other_run(self, location: str, which: str = "latest") -> str:
-        """Load what a user has named, and return where it was found."""
+    def from_other_run(self, location: str, which: str = "latest", adopt: Adopt = lambda _: ()) -> str:
+        """Load what a user has named, and return where it was found. `adopt` is the `TrainerSpec`'s."""
+        if self._read_on_all(lambda: is_foreign_file(open_folder(location)), location):
+            return self.from_file(location, None, adopt)
         folders = self._peers.run_on_all("locate", lambda: locate(location, which))
         names = self._peers.broadcast("names", [folder.name for folder in folders])
         return str(folders[0].parent / self.from_first_good(folders[0].parent, names, is_own=False))
+
+    def from_file(self, location: str, training: Training | None, adopt: Adopt) -> str:
+        """Take over the run in another program's file. Without `training`, only its weights and counters."""
+        self._context.activity.enter(Phase.START)
+        self._fill_excluded()
+        file, attributes = open_folder(location), self._state.attributes
+        saved = self._read_on_all(partial(read_file, file, lazily=self._state.shards > 1), location)
+
+        def on_all(action: Callable[[], T]) -> T:
+            def explained() -> T:
+                try:
+                    return action()
+                except UsageError as error:
+                    raise UsageError(f"{file} cannot be loaded. {error}") from None
+
+            return self._peers.run_on_all("move in", explained)
+
+        with self._state.lock:
+            move_in = on_all(partial(MoveIn, saved, self._context, attributes))
+            self._meta.note_filled(on_all(partial(move_in.take_weights, attributes.is_excluded)))
+            self._initialise_the_rest(saved={})
+            on_all(partial(move_in.take_the_rest, self._source, training))
+            adopted = on_all(partial(adopt, saved))
+            self._state.refresh()
+        self._notice(move_in.account(str(file), adopted))
+        self._after_load()
+        return str(file)
 
     def from_first_good(self, root: Folder, names: Sequence[str], *, is_own: bool) -> str:
         """Load the first of these that is intact, and return its name. `is_own` says that it is this run's."""

@@ -10,6 +10,7 @@ from hardy.checkpoint import manifest
 from hardy.checkpoint.catalog import Catalog, Listing, Name, locate
 from hardy.checkpoint.manifest import Manifest
 from hardy.checkpoint.storage_errors import explain_storage_error, retry_io
+from hardy.checkpoint.torch_files import is_foreign_file
 from hardy.cluster import continues_job
 from hardy.config.changes import check_changes
 from hardy.config.loading import Config
@@ -26,7 +27,7 @@ from hardy.rundir.events import Event, RollbackEvent, StartEvent
 from hardy.rundir.history import Quarantined, quarantines_in_force, read_attempts, skips_ahead_of
 from hardy.rundir.ownership import Claim
 from hardy.rundir.status import Owner, is_stop_requested, read_status
-from hardy.rundir.storage import Folder
+from hardy.rundir.storage import Folder, open_folder
 from hardy.snapshot.node import Found
 from hardy.text import abbreviate
 
@@ -42,7 +43,8 @@ class ResumePlan:
     has_snapshot: bool = False
     """Whether the snapshot that the ranks hold is to be tried first."""
     is_new_run: bool = False
-    """Whether the checkpoints belong to another run, named by `resume_from`."""
+    """Whether the checkpoints belong to another run, named by `resume_from`. If that is another program's
+    file, there are none."""
     layout: Layout | None = None
     updates: int = 0
     is_fresh: bool = True
@@ -136,7 +138,8 @@ def _plan(
         names, layout, newest = [], None if is_fresh else layout, None
     folders = [catalog.folder(name) for name in names]
     if not folders and settings.resume_from:
-        folders, is_new_run = locate(settings.resume_from), True
+        is_new_run = True
+        folders = [] if is_foreign_file(open_folder(settings.resume_from)) else locate(settings.resume_from)
         layout = saved_layout(newest := newest_manifest(folders))
     last_final = max((attempt.number for attempt in attempts if attempt.is_final), default=0)
     skips_from = snapshot.info.name.step if snapshot else names[0].step if names else 0

@@ -179,7 +179,9 @@ class Schedulers:
         for entry in self._scheduled[details["scheduler"] :][:1]:
             if type(scheduler := entry.scheduler).__name__ == details["kind"]:
                 scheduler.load_state_dict(scheduler.state_dict() | details["state"])
-                for group, (rate, was) in zip(scheduler.optimizer.param_groups, details["rates"], strict=False):
+                for group, (rate, was) in zip(
+                    scheduler.optimizer.param_groups, details["rates"], strict=False
+                ):
                     group["lr"] = rate * (group["lr"] / was) if was else rate
 
     def _load(self, states: list[Any]) -> None:

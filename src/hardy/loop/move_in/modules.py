@@ -15,16 +15,16 @@ from hardy.errors import UsageError
 from hardy.state.attributes import plain_name, state_of
 from hardy.text import abbreviate
 
-_FILLERS = {"state", "dict", "model", "module", "net", "network", "weights"}
+_FILLERS = {"state", "dict", "model", "models", "module", "net", "network", "weights", "callbacks"}
 _ADVICE = "To start a new run from the weights that fit, use trainer.init_from instead."
 
 
 def words_of(label: str) -> set[str]:
     """What tells a name apart: `model_ema`, `ema_state_dict` and `ema` are the same, and `model` has nothing."""
-    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", label.rpartition(".")[2])} - _FILLERS
+    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", label)} - _FILLERS
 
 
-def _unwrapped(name: str) -> str:
+def unwrapped(name: str) -> str:
     """Without what DDP and torch.compile put in."""
     return re.sub(r"(^|(?<=\.))(module\.)+", "", plain_name(name))
 
@@ -52,11 +52,11 @@ class Target:
         return state_of(self.module)
 
     def values_from(self, source: Source) -> dict[str, Any]:
-        own = {_unwrapped(key): key for key in self.live}
+        own = {unwrapped(key): key for key in self.live}
         return {own[name]: value for name, value in source.values.items() if name in own}
 
     def problems(self, source: Source) -> list[str]:
-        found, own = self.values_from(source), set(map(_unwrapped, self.live))
+        found, own = self.values_from(source), set(map(unwrapped, self.live))
         filled = {identity_of(self.live[key]) for key in found}
         problems = [f"{name} is not in the model" for name in source.values if name not in own]
         for key, value in self.live.items():
@@ -88,13 +88,15 @@ def _sources_in(saved: Mapping[str, Any]) -> list[Source]:
     sources = []
     for label, entry in entries_of(saved).items():
         if _has_tensors(entry) and not label.startswith("callbacks."):
-            values = {_unwrapped(str(key)): value for key, value in entry.items()}
+            values = {unwrapped(str(key)): value for key, value in entry.items()}
             parts: dict[str, dict[str, Any]] = {}
             for name, value in values.items():
                 first, _, rest = name.partition(".")
                 parts.setdefault(first, {})[rest] = value
             sources.append(Source(label, label, values))
-            sources += [Source(f"{label}.{first}", label, part) for first, part in parts.items() if "" not in part]
+            sources += [
+                Source(f"{label}.{first}", label, part) for first, part in parts.items() if "" not in part
+            ]
     return sources
 
 
@@ -110,18 +112,21 @@ def match_modules(
     left = _assign([target for target in whole if _has_tensors(target.live)], sources, matches)
     absent = []
     for target in left:
-        children = [Target(f"{target.path}.{n}", child, may_lack) for n, child in target.module.named_children()]
+        children = [
+            Target(f"{target.path}.{n}", child, may_lack) for n, child in target.module.named_children()
+        ]
+        named = [s for s in _unused(sources, matches) if words_of(s.label) == words_of(target.path)]
+        # The layers of a copy, such as an average, are no substitute for those of its own entry.
+        allowed = [s for s in sources if s.label == s.entry or not named or s.entry == named[0].entry]
         before = len(matches)
-        _assign([child for child in children if _has_tensors(child.live)], sources, matches)
+        _assign([child for child in children if _has_tensors(child.live)], allowed, matches)
         filled = {identity_of(t.live[key]) for t, source in matches for key in t.values_from(source)}
         is_complete = all(
             identity_of(value) in filled or may_lack(f"{target.path}.{plain_name(key)}")
             for key, value in target.live.items()
         )
-        named = [s for s in _unused(sources, matches) if words_of(s.label) == words_of(target.path)]
-        if target.path == "model" and (len(matches) == before or not is_complete):
-            raise _misfit(target, named or sources)
-        if not is_complete and (named or len(matches) > before):
+        is_found, is_expected = len(matches) > before, bool(named) or target.path == "model"
+        if (is_found and not is_complete) or (is_expected and not is_found):
             raise _misfit(target, named or sources)
         absent += [] if is_complete else [target.path]
     for entry in {source.entry for _, source in matches}:
@@ -154,7 +159,10 @@ def _assign(targets: list[Target], sources: list[Source], matches: list[Match]) 
                 candidates = [s for s in candidates if words_of(s.entry) == words_of(target.path)]
             fitting = [source for source in candidates if not target.problems(source)]
             if len(fitting) > 1:
-                labels, name = abbreviate([source.label for source in fitting]), target.path.rpartition(".")[2]
+                labels, name = (
+                    abbreviate([source.label for source in fitting]),
+                    target.path.rpartition(".")[2],
+                )
                 raise UsageError(
                     f"Each of {labels} would fit self.{target.path}. Save the file with the right one as '{name}'."
                 )
@@ -169,6 +177,8 @@ def _assign(targets: list[Target], sources: list[Source], matches: list[Match]) 
 def _misfit(target: Target, sources: list[Source]) -> UsageError:
     if not sources:
         return UsageError(f"It holds no state_dict under any key. {_ADVICE}")
-    closest = min(sources, key=lambda source: (-len(target.values_from(source)), source.label != source.entry))
+    closest = min(
+        sources, key=lambda source: (-len(target.values_from(source)), source.label != source.entry)
+    )
     problems = abbreviate(target.problems(closest), 5) or "another module has taken it"
     return UsageError(f"Its '{closest.label}' does not fit self.{target.path}: {problems}. {_ADVICE}")

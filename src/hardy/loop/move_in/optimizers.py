@@ -39,7 +39,9 @@ def holder_of(optimizer: Any) -> Optimizer:
 
 
 def why_unfit(optimizer: Optimizer, saved: Mapping[str, Any], parameters: Parameters) -> str | None:
-    own, theirs = ([len(g["params"]) for g in side] for side in (optimizer.param_groups, saved["param_groups"]))
+    own, theirs = (
+        [len(g["params"]) for g in side] for side in (optimizer.param_groups, saved["param_groups"])
+    )
     if own != theirs:
         return f"its groups have {theirs} parameters, and the trainer's have {own}"
     if odd := _settings_of_other_kind(holder_of(optimizer).defaults, saved["param_groups"][0]):
@@ -48,7 +50,9 @@ def why_unfit(optimizer: Optimizer, saved: Mapping[str, Any], parameters: Parame
         names = [parameters.names.get(id(parameter), "a tensor") for parameter in group["params"]]
         for name, parameter, index in zip(names, group["params"], other["params"], strict=True):
             if (shape := _odd_shape(saved["state"].get(index, {}), parameter)) is not None:
-                return f"it has state of shape {shape} in the place of {name}, of shape {list(parameter.shape)}"
+                return (
+                    f"it has state of shape {shape} in the place of {name}, of shape {list(parameter.shape)}"
+                )
         if why := _why_reordered(group, other, parameters):
             return why
     return None
@@ -94,14 +98,20 @@ def _why_reordered(group: Mapping[str, Any], saved: Mapping[str, Any], parameter
     for identity in filter(parameters.origins.__contains__, own):
         label, place, _ = parameters.origins[identity]
         if place < last.get(label, 0):
-            return f"its model had {parameters.names[identity]} earlier among its parameters than this one has"
+            return (
+                f"its model had {parameters.names[identity]} earlier among its parameters than this one has"
+            )
         last[label] = place
     return None
 
 
 def saved_settings(saved: Mapping[str, Any]) -> Settings:
     return [
-        {k: v for k, v in group.items() if k not in _IMPLEMENTATION and not isinstance(v, Ignored)}
+        {
+            key: value
+            for key, value in group.items()
+            if key not in _IMPLEMENTATION and not isinstance(value, Ignored)
+        }
         for group in saved["param_groups"]
     ]
 
@@ -117,7 +127,9 @@ def load_optimizer(
             if id(parameter) in held and index in saved["state"]:
                 origin = parameters.origins.get(id(parameter))
                 own = {
-                    key: _placed(value, parameter, casts=origin is not None and origin.dtype != parameter.dtype)
+                    key: _placed(
+                        value, parameter, casts=origin is not None and origin.dtype != parameter.dtype
+                    )
                     for key, value in saved["state"][index].items()
                 }
                 if type(own.get("step")) is int and type(holder).__module__.startswith("torch."):

@@ -49,7 +49,10 @@ def step_key(saved: Mapping[str, Any]) -> str | None:
 def optimizer_updates(saved: Mapping[str, Any]) -> int | None:
     """Those of the optimizer that has made the fewest, since a critic may make several in a step."""
     every = [
-        max((count(own.get("step")) or 0 for own in o["state"].values() if isinstance(own, Mapping)), default=0)
+        max(
+            (count(own.get("step")) or 0 for own in o["state"].values() if isinstance(own, Mapping)),
+            default=0,
+        )
         for o in optimizers_in(saved).values()
     ]
     return min(filter(None, every), default=None)
@@ -69,7 +72,11 @@ def lightning_position(saved: Mapping[str, Any], accumulation: int) -> Position 
     else:  # Under manual optimization, `global_step` counts whatever the module has stepped.
         step, into_epoch = (batches[span]["processed"] // accumulation for span in ("total", "current"))
     why = "by Lightning's counters"
-    return Position(step, epoch + 1, 0, why) if batches["is_last_batch"] else Position(step, epoch, into_epoch, why)
+    return (
+        Position(step, epoch + 1, 0, why)
+        if batches["is_last_batch"]
+        else Position(step, epoch, into_epoch, why)
+    )
 
 
 def plain_position(found: Counters, per_epoch: int | None, accumulation: int) -> Position | None:
@@ -80,10 +87,15 @@ def plain_position(found: Counters, per_epoch: int | None, accumulation: int) ->
         return Position(epoch * (per_epoch or 0), epoch, 0, "by the scheduler's count of epochs")
     if epoch is None:
         return None if step is None else _at_step(step, per_epoch)
-    meanings = {epoch + 1: f"epoch={epoch} is the one that was finished", epoch: f"epoch={epoch} is the next one"}
+    meanings = {
+        epoch + 1: f"epoch={epoch} is the one that was finished",
+        epoch: f"epoch={epoch} is the next one",
+    }
     if step is not None and per_epoch:
         # A loss scaler loses some updates at the start, and about one in 2,000 after that.
-        lost = min(20 + step // 1000, (per_epoch - 1) // 2) if found.may_overflow and found.step is None else 0
+        lost = (
+            min(20 + step // 1000, (per_epoch - 1) // 2) if found.may_overflow and found.step is None else 0
+        )
         for done, meaning in meanings.items():
             if 0 <= done * per_epoch - step <= lost:
                 return Position(done * per_epoch, done, 0, f"{meaning}, by the count of steps")

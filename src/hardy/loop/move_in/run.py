@@ -15,10 +15,17 @@ from hardy.distributed.context import RunContext
 from hardy.errors import UsageError
 from hardy.fsdp_compat import is_dtensor, memory_of
 from hardy.loop.move_in import position as positions
-from hardy.loop.move_in.modules import match_modules, words_of
-from hardy.loop.move_in.optimizers import Origin, Parameters, holder_of, load_optimizer, saved_settings, why_unfit
+from hardy.loop.move_in.modules import match_modules, unwrapped, words_of
+from hardy.loop.move_in.optimizers import (
+    Origin,
+    Parameters,
+    holder_of,
+    load_optimizer,
+    saved_settings,
+    why_unfit,
+)
 from hardy.loop.move_in.position import Counters, Position, count
-from hardy.state.attributes import Attributes
+from hardy.state.attributes import Attributes, plain_name, state_of
 from hardy.state.optimizers import Settings, is_same, settings_of
 from hardy.step.precision import Precision
 from hardy.step.schedulers import Schedulers, is_rate, numbers_in
@@ -63,7 +70,9 @@ class MoveIn:
                     origins.setdefault(memory_of(target.live[key]), Origin(source.label, place, value.dtype))
         every = self._attributes.parameters().values()
         self._origins = {id(p): origins[memory_of(p)] for p in every if memory_of(p) in origins}
-        self._remarks += [f"WARNING: self.{name} is not in the file, and keeps its initial value." for name in absent]
+        self._remarks += [
+            f"WARNING: self.{name} is not in the file, and keeps its initial value." for name in absent
+        ]
         return filled
 
     def take_the_rest(self, source: BatchSource | None, training: Training | None) -> None:
@@ -84,7 +93,9 @@ class MoveIn:
             configured = {optimizer: settings_of(optimizer) for optimizer in optimizers}
             self._run_schedulers(training.schedulers, position, schedulers, optimizers)
             for optimizer, label in optimizers.items():
-                self._take_optimizer(optimizer, label, configured[optimizer], training.schedulers.drives(optimizer))
+                self._take_optimizer(
+                    optimizer, label, configured[optimizer], training.schedulers.drives(optimizer)
+                )
             self._take_scaler(training.precision)
 
     def account(self, location: str, adopted: Collection[str]) -> str:
@@ -100,7 +111,9 @@ class MoveIn:
         left = [
             label
             for label, value in self._entries.items()
-            if not is_used(label) and value is not None and not (isinstance(value, Mapping | list) and not value)
+            if not is_used(label)
+            and value is not None
+            and not (isinstance(value, Mapping | list) and not value)
             if label in self._saved or (is_used(key := label.partition(".")[0]) and key not in taken)
         ]
         lines += [f"Not taken: {abbreviate(left, 50)}"] if left else []
@@ -113,9 +126,14 @@ class MoveIn:
             label = next((key for key in labels if words_of(str(key)) == words_of(name)), None)
             if label is None or isinstance(item, nn.Module) or not words_of(name):
                 continue
-            own = item.state_dict()
-            if own.keys() == self._saved[label].keys() and not any(map(is_dtensor, tensors_in(own))):
-                item.load_state_dict(deep_copy(self._saved[label]))
+            own, theirs = item.state_dict(), self._saved[label]
+            if not own:  # As a moving average is, before the first update.
+                weights = set(map(plain_name, state_of(self._attributes.namespace["model"])))
+                own = theirs = {
+                    unwrapped(str(k)): v for k, v in theirs.items() if unwrapped(str(k)) in weights
+                }
+            if own and own.keys() == theirs.keys() and not any(map(is_dtensor, tensors_in(own))):
+                item.load_state_dict(deep_copy(theirs))
                 self._taken[label] = f"self.{name}"
         state = self._attributes.namespace["state"]
         for key, value in self._saved.items():
@@ -138,7 +156,9 @@ class MoveIn:
             )
         for number, optimizer in enumerate(optimizers):
             kind = type(holder_of(optimizer)).__name__
-            whys = {k: why_unfit(optimizer, state, parameters) for k, state in saved.items() if k not in found}
+            whys = {
+                k: why_unfit(optimizer, state, parameters) for k, state in saved.items() if k not in found
+            }
             if not (fitting := [label for label, why in whys.items() if why is None]):
                 reasons = "; ".join(f"'{label}': {why}" for label, why in whys.items())
                 raise UsageError(
@@ -164,7 +184,12 @@ class MoveIn:
         for number in numbers:
             fields = _fields(configs[number].scheduler.state_dict())
             for label, value in self._entries.items():
-                if label not in self._taken and isinstance(value, Mapping) and value and _fields(value) == fields:
+                if (
+                    label not in self._taken
+                    and isinstance(value, Mapping)
+                    and value
+                    and _fields(value) == fields
+                ):
                     found[number], self._taken[label] = label, type(configs[number].scheduler).__name__
                     break
         return found
@@ -179,7 +204,9 @@ class MoveIn:
             return position
         ticks: dict[str, int] = {}
         for number, config in enumerate(training.schedulers.configs if training else ()):
-            done = count(self._entries[schedulers[number]].get("last_epoch")) if number in schedulers else None
+            done = (
+                count(self._entries[schedulers[number]].get("last_epoch")) if number in schedulers else None
+            )
             if done is not None and config.frequency == 1 and not config.monitor:
                 ticks[config.interval] = done
         key, updates = positions.step_key(saved), positions.optimizer_updates(saved)
@@ -209,10 +236,14 @@ class MoveIn:
             )
         progress.validated_step = position.step
         if position.into_epoch and is_stream:
-            remarks.append(f"WARNING: a stream's position is not taken, so epoch {position.epoch} starts over.")
+            remarks.append(
+                f"WARNING: a stream's position is not taken, so epoch {position.epoch} starts over."
+            )
         elif position.into_epoch:
             progress.cursor = position.into_epoch * source.advance
-            progress.epoch_started = is_lightning  # Lightning does not call the epoch's first hook again either.
+            progress.epoch_started = (
+                is_lightning  # Lightning does not call the epoch's first hook again either.
+            )
             remarks.append(
                 f"The epoch goes on after its first {position.into_epoch} step(s). If the loader shuffles, the "
                 "order is now hardy's, so this one epoch repeats some samples and misses others."
@@ -227,13 +258,17 @@ class MoveIn:
     ) -> None:
         """Run them as configured. Loading their state would bring back the old run's length and rates."""
         try:
-            schedulers.replay({"history": positions.ticks_until(position, self._settings.validation.every_steps)})
+            schedulers.replay(
+                {"history": positions.ticks_until(position, self._settings.validation.every_steps)}
+            )
         except ValueError as error:  # As OneCycleLR does.
             raise UsageError(f"The schedule does not reach its step, {position.step}: {error}") from None
         for number, config in enumerate(schedulers.configs):
             kind, saved = type(config.scheduler).__name__, self._entries.get(labels.get(number, ""), {})
             if config.monitor and (label := optimizers.get(getattr(config.scheduler, "optimizer", None))):  # type: ignore[arg-type]
-                schedulers.adopt_plateau(number, saved, [g["lr"] for g in self._entries[label]["param_groups"]])
+                schedulers.adopt_plateau(
+                    number, saved, [g["lr"] for g in self._entries[label]["param_groups"]]
+                )
             own = dict(numbers_in(config.scheduler.state_dict(), ""))
             changes = [
                 f"{path[1:]} is {own[path]} and was {old}"
@@ -245,7 +280,9 @@ class MoveIn:
             elif changes:
                 self._remarks.append(f"WARNING: {kind} applies as configured: {abbreviate(changes)}.")
 
-    def _take_optimizer(self, optimizer: Optimizer, label: str, configured: Settings, is_driven: bool) -> None:
+    def _take_optimizer(
+        self, optimizer: Optimizer, label: str, configured: Settings, is_driven: bool
+    ) -> None:
         """The file's settings apply, except for those that a scheduler sets."""
         saved, settings = self._entries[label], settings_of(optimizer)
         changes: dict[str, None] = {}
@@ -254,7 +291,9 @@ class MoveIn:
                 has_moved = key in first and not is_same(own[key], first[key])
                 if is_driven and (is_rate(key) or key.endswith("_momentum") or has_moved):
                     if key == "lr" and not math.isclose(own[key], value, rel_tol=1e-6):
-                        changes[f"lr is {float(own[key]):g} by the schedule, and {float(value):g} in the file"] = None
+                        changes[
+                            f"lr is {float(own[key]):g} by the schedule, and {float(value):g} in the file"
+                        ] = None
                     continue
                 if key in own and not is_same(own[key], value):
                     changes[f"{key} is {value} as in the file, and not {own[key]} as configured"] = None
