@@ -1,6 +1,7 @@
 """`resume_from` with another program's file: the run goes on as that program would have."""
 
 import copy
+import json
 import os
 import shutil
 from dataclasses import replace
@@ -113,7 +114,7 @@ def test_the_loss_scale_is_taken(moved, preload):
 
     job = moved(saved, **{"trainer.precision": "16-mixed"})
     assert job.run().code == 0, job.log
-    assert set(job.metric("train/loss_scale").values()) == {64.0}
+    assert json.loads((job.checkpoints[-1] / "manifest.json").read_text())["state"]["scaler"]["scale"] == 64
 
 
 @pytest.mark.parametrize(

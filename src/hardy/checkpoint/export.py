@@ -8,7 +8,9 @@ from hardy.checkpoint.manifest import ITEM_BYTES
 from hardy.checkpoint.reader import Checkpoint
 from hardy.checkpoint.tensor_files import write_file
 from hardy.errors import UsageError
+from hardy.reporting.console import say
 from hardy.rundir.storage import Folder
+from hardy.state.frozen import LEFT_OUT
 from hardy.state.source import tensor_key
 from hardy.text import abbreviate
 
@@ -16,6 +18,12 @@ from hardy.text import abbreviate
 def export(source: Folder, attribute: str, target: Folder) -> tuple[int, int]:
     """Write the file, and return the checkpoint's step and the number of entries written."""
     checkpoint = Checkpoint(source)
+    left_out = [name for name in checkpoint.replicated.get(LEFT_OUT, ()) if name.startswith(f"{attribute}.")]
+    if left_out:
+        say(
+            f"WARNING: the checkpoint leaves out the frozen {abbreviate(left_out, 3)}, and so does an export. "
+            "Load it with strict=False, into a model that has them."
+        )
     tree = _select(checkpoint, attribute)
     if target.name.endswith(".safetensors"):
         _write_safetensors(checkpoint, tree, target)

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -188,9 +189,13 @@ class Saver:
     def capture_for_rescue(self) -> Captured | None:
         """The state before the step in flight, unless it is not fit to save. The state lock must be frozen."""
         with self._direct.on_own_stream():  # A `state_dict` may copy, and the training stream may be stuck.
+            why = "the validation had swapped other weights in"
             if self._state.weight_check.allow_rescue(self._direct):
-                return self._state.capture(before_step=True)
-        message = "No rescue checkpoint: the validation had swapped other weights in."
+                left_out, has_changed = self._state.frozen.choose_alone()
+                if not has_changed or self._state.shards == 1:  # Shards would have to agree on what to save.
+                    return self._state.capture(left_out, before_step=True)
+                why = "a parameter that the last checkpoint left out as frozen has changed"
+        message = f"No rescue checkpoint: {why}."
         self._context.recorder.record(Event(EventKind.CHECKPOINT_FAILED, message, cause="rescue"))
         return None
 
@@ -258,11 +263,12 @@ class Saver:
         peers, shards = self._peers, self._state.shards
         shard = peers.rank % shards
         self._state.metrics.pool()
-        captured = peers.run_on_all("capture", self._state.capture)
+        capture = partial(self._state.capture, self._state.frozen.choose())
+        captured = peers.run_on_all("capture", capture)
         if divergence := find_divergence(captured, peers, shards):
             self._context.recorder.record(divergence.as_event(self._progress.step))
             self._progress.mark_inexact("the ranks' states differed")
-            captured, self.replicas_differ = self._state.capture(), True
+            captured, self.replicas_differ = capture(), True
             writers = dict.fromkeys(captured.replicated_tensors, divergence.trusted_rank)
             shard_writer = divergence.trusted_for_shards[shard]
         else:

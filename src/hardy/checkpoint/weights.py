@@ -26,6 +26,7 @@ from hardy.errors import DamagedCheckpoint, Failed, UsageError
 from hardy.fsdp_compat import is_dtensor, local_of, own_block
 from hardy.rundir.storage import Folder, open_folder
 from hardy.state.attributes import plain_name, state_of
+from hardy.state.frozen import LEFT_OUT, LeftOut
 from hardy.text import abbreviate
 
 _NESTS = ("state_dict", "model_state_dict", "model", "module")
@@ -36,6 +37,7 @@ class Weights(dict[str, Weight]):
     """Tensors by name, and what else their source holds."""
 
     has_optimizer = False
+    left_out: LeftOut = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ def read_weights(location: str, lazily: bool = False) -> Weights:
         with _explaining_damage(str(folder := locate(location)[0])):
             found = _model_state(checkpoint := Checkpoint(folder), lazily)
         weights.has_optimizer = bool(checkpoint.replicated.get("optimizers"))
+        weights.left_out = checkpoint.replicated.get(LEFT_OUT)
     while isinstance(found, Mapping) and (
         nest := next((k for k in _NESTS if isinstance(found.get(k), Mapping)), None)
     ):

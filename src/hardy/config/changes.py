@@ -36,6 +36,10 @@ LOADER_OPTIONS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_wo
 RUN_LENGTHS = ("trainer.max_steps", "trainer.max_epochs", "trainer.early_stopping.patience")
 STARTING_POINTS = ("trainer.init_from", "trainer.resume_from")
 ONLY_AT_THE_START = "It applies only to a run without checkpoints, so use it with a new trainer.run_dir."
+FROZEN = "frozen"
+"""In `checkpoint.exclude`, it stands for the frozen parameters. That changes no result, so it may come and go."""
+OTHER_BASE = "frozen_weights"
+"""In `allow_changes`, it accepts other values for them."""
 _HPARAMS = ("hparams.", "datamodule.hparams.")
 _MOST_SHOWN = 20
 
@@ -57,7 +61,7 @@ def check_changes(
     }
     new = defaults | dict(new_flat)
     pairs = {key: (old.get(key), new.get(key)) for key in sorted(old.keys() | new.keys())}
-    changes = {key: pair for key, pair in pairs.items() if differs(key, old, new) and _matters(key, pair[1])}
+    changes = {key: pair for key, pair in pairs.items() if differs(key, old, new) and _matters(key, *pair)}
     refused = {
         key: pair
         for key, pair in changes.items()
@@ -86,7 +90,9 @@ def _is_setting(key: str) -> bool:
     return key.startswith("trainer.")
 
 
-def _matters(key: str, new: Any) -> bool:
+def _matters(key: str, old: Any, new: Any) -> bool:
+    if key == "trainer.checkpoint.exclude" and {*(old or ())} ^ {*(new or ())} == {FROZEN}:
+        return False
     return not is_operational(key) and not (key in STARTING_POINTS and new is None)
 
 

@@ -4,6 +4,7 @@ from hardy.callbacks import Hook
 from hardy.cluster import cores_on_node, node_name
 from hardy.errors import UsageError
 from hardy.loop.build import Built, place_modules
+from hardy.loop.frozen_base import suggest_leaving_out
 from hardy.loop.limits import is_complete
 from hardy.loop.owned_run import OwnedRun
 from hardy.loop.session import Session
@@ -40,6 +41,8 @@ def start_fit(spec: TrainerSpec, built: Built, run: OwnedRun, session: Session, 
     layout, names = built.train_source.layout, state.attributes.names()
     for warning in unused_settings(context.settings, layout, names, validates=bool(built.val_sources)):
         context.recorder.record(notice(warning))
+    if suggestion := suggest_leaving_out(state):
+        context.recorder.record(notice(suggestion))
     workers, cores = getattr(built.train_loader, "num_workers", 0) * session.place.local_size, cores_on_node()
     if cores and workers > cores:
         warning = (

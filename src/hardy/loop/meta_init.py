@@ -55,6 +55,11 @@ class MetaInit:
     def is_pending(self) -> bool:
         return bool(self._pending)
 
+    def have_values(self, tensors: Mapping[str, torch.Tensor]) -> set[str]:
+        """The names of those that are not waiting to be loaded or initialised."""
+        waiting = {memory_of(slot.tensor) for slot in self._pending}
+        return {name for name, tensor in tensors.items() if memory_of(tensor) not in waiting}
+
     def allocate(self) -> None:
         """Give the tensors memory on the device. They keep their identities, and so stay tied."""
         for slot in self._pending:

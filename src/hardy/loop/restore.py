@@ -16,10 +16,11 @@ from hardy.checkpoint.reader import Checkpoint
 from hardy.checkpoint.storage_errors import explain_storage_error, retry_io
 from hardy.checkpoint.torch_files import is_foreign_file
 from hardy.checkpoint.weights import load_matching, read_file, read_weights
-from hardy.config.changes import ONLY_AT_THE_START, STARTING_POINTS, check_changes
+from hardy.config.changes import ONLY_AT_THE_START, OTHER_BASE, STARTING_POINTS, check_changes
 from hardy.data.batch import BatchSource, Layout
 from hardy.distributed.context import RunContext
-from hardy.errors import DamagedCheckpoint, StopTraining, UsageError
+from hardy.errors import Crashed, DamagedCheckpoint, StopTraining, UsageError
+from hardy.loop.frozen_base import other_base
 from hardy.loop.meta_init import MetaInit
 from hardy.loop.move_in.run import MoveIn, Training
 from hardy.loop.resume_plan import all_damaged, saved_layout
@@ -27,6 +28,7 @@ from hardy.progress import Phase
 from hardy.rundir.events import Event, EventKind, notice
 from hardy.rundir.storage import Folder, open_folder
 from hardy.state.attributes import plain_name, state_of
+from hardy.state.frozen import LEFT_OUT, LeftOut
 from hardy.state.registry import LoadedState, StateRegistry
 from hardy.text import abbreviate
 
@@ -50,6 +52,8 @@ class Restorer:
         self._state, self._source, self._config = state, source, config
         self._meta, self._after_load = meta, after_load
         self._has_read_weights = False
+        self._loads = 0
+        """How often the modules have been given values, or a load has begun to."""
         own = [source.layout.dataset_size, source.layout.split] if source and source.layout.sharded else None
         self._shards = self._peers.gather("shards", own) if own else []
         self.manifest: Manifest | None = None
@@ -59,9 +63,23 @@ class Restorer:
 
     def from_start(self) -> None:
         """Give the modules the values with which a run begins."""
-        if self._settings.init_from:
-            self._from_weights(self._settings.init_from, is_start=True)
+        self._loads += 1
+        location, frozen = self._settings.init_from, self._state.frozen
+        left_out = self._from_weights(location, is_start=True) if location else None
         self._initialise_the_rest(saved={})
+        if left_out and (
+            names := frozen.differing({k: v for k, v in left_out.items() if k.startswith("model.")})
+        ):
+            self._refuse_other_base(f"trainer.init_from={location}", names, None)
+        if frozen.is_on:
+            frozen.note_built(frozen.candidates())
+
+    def _begin_load(self) -> None:
+        self._context.activity.enter(Phase.START)
+        self._fill_excluded()
+        self._loads += 1
+        if self._loads == 1 and (frozen := self._state.frozen).is_on:
+            frozen.note_built(self._meta.have_values(frozen.candidates()))
 
     def _fill_excluded(self) -> None:
         """What `checkpoint.exclude` leaves out may have come from `init_from`, and no checkpoint has it."""
@@ -69,34 +87,39 @@ class Restorer:
             return
         attributes = self._state.attributes
         names = (f"model.{plain_name(key)}" for key in state_of(attributes.namespace["model"]))
-        if self._meta.has_excluded or any(map(attributes.is_excluded, names)):
+        if self._meta.has_excluded or self._state.frozen.is_on or any(map(attributes.is_excluded, names)):
             self._from_weights(location, may_be_gone=not self._meta.has_excluded)
 
-    def _from_weights(self, location: str, *, is_start: bool = False, may_be_gone: bool = False) -> None:
+    def _from_weights(self, location: str, *, is_start: bool = False, may_be_gone: bool = False) -> LeftOut:
+        """Returns what the source leaves out as frozen, if it is a checkpoint."""
         self._has_read_weights = True
 
-        def load() -> str:
+        def load() -> tuple[str, LeftOut]:
             try:
                 weights = read_weights(location, lazily=self._state.shards > 1)
             except UsageError:
                 if not may_be_gone:
                     raise
-                return (  # Not an error, since the script may load that part itself.
+                warning = (  # Not an error, since the script may load that part itself.
                     f"WARNING: trainer.init_from={location} has no weights any more, so what "
                     "trainer.checkpoint.exclude leaves out keeps the values that configure_model() gave it. "
                     "If it came from there, put the weights back and start again."
                 )
+                return warning, None
             for module in (*self._meta.copies, self._state.attributes.namespace["model"]):
                 loaded = load_matching(module, weights, location)
                 self._meta.note_filled(loaded.tensors)
+            account = loaded.account
             if weights.has_optimizer and is_start and self._source is not None:
-                return (
-                    f"{loaded.account}\n  Its optimizer state is left behind, and training starts at step 0. To "
+                account += (
+                    "\n  Its optimizer state is left behind, and training starts at step 0. To "
                     "continue that run instead, name it in trainer.resume_from, with a new trainer.run_dir."
                 )
-            return loaded.account
+            return account, weights.left_out
 
-        self._notice(self._read_on_all(load, f"trainer.init_from={location}"))
+        account, left_out = self._read_on_all(load, f"trainer.init_from={location}")
+        self._notice(account)
+        return left_out
 
     def _read_on_all(self, read: Callable[[], T], what: str) -> T:
         def with_retries() -> T:
@@ -136,8 +159,7 @@ class Restorer:
 
     def from_file(self, location: str, training: Training | None, adopt: Adopt) -> str:
         """Take over the run in another program's file. Without `training`, only its weights and counters."""
-        self._context.activity.enter(Phase.START)
-        self._fill_excluded()
+        self._begin_load()
         file, attributes = open_folder(location), self._state.attributes
         saved = self._read_on_all(partial(read_file, file, lazily=self._state.shards > 1), location)
 
@@ -178,19 +200,39 @@ class Restorer:
             if is_own and self._peers.rank == 0 and (parsed := Name.parse(bad)):
                 with suppress(OSError):
                     Catalog(root.parent, root).set_aside(parsed, why)
+        self._check_frozen(str(root / name), is_own)
         self._after_load()
         return name
 
     def from_snapshot(self, open_snapshot: Callable[[], Checkpoint]) -> str | None:
         """Load a snapshot, or return what is wrong with it. Then a checkpoint has to be loaded instead."""
         if (why := self._load(open_snapshot, "the snapshot", is_own=True)) is None:
+            self._check_frozen("The snapshot", is_own=True)
             self._after_load()
         return why
 
+    def _check_frozen(self, where: str, is_own: bool) -> None:
+        """Check the parameters that the loaded state has left out against their fingerprints."""
+        assert self.manifest is not None
+        left_out = self.manifest.state.get(LEFT_OUT)
+        if left_out is None or not (names := self._state.frozen.follow(left_out)):
+            return
+        if (
+            is_own and self._loads > 1
+        ):  # Training, or a later checkpoint that proved damaged, has changed them.
+            problem = f"{where} leaves out self.{abbreviate(names, 3)}, which only a restart can build again."
+            raise StopTraining(Crashed(problem, cause="Going back to before a frozen parameter changed."))
+        self._refuse_other_base(where, names, self.manifest.about.get("config", {}).get("trainer.init_from"))
+        self._progress.mark_inexact("the frozen parameters had other values")
+
+    def _refuse_other_base(self, where: str, names: list[str], init_from: str | None) -> None:
+        if OTHER_BASE not in self._settings.allow_changes:
+            raise StopTraining(other_base(where, names, self._settings, init_from))
+        self._notice(f"WARNING: {where} was trained with other values in self.{abbreviate(names, 3)}.")
+
     def _load(self, open_source: Callable[[], Checkpoint], where: str, is_own: bool) -> str | None:
         """Load a state on all ranks, or return what any of them has found wrong with it."""
-        self._context.activity.enter(Phase.START)
-        self._fill_excluded()
+        self._begin_load()
         with self._state.lock:
             for _ in range(2):  # A bit may flip on the way to one rank, and only all together can tell.
                 read = self._peers.run_on_all("read", partial(self._read, open_source, where, is_own))
@@ -198,6 +240,11 @@ class Restorer:
                 if (why := self._peers.reduce("damage", own, lambda a, b: a or b)) or isinstance(read, str):
                     return why
                 checkpoint, loaded = read
+                location = None if self._has_read_weights else self._settings.init_from
+                if location and checkpoint.replicated.get(LEFT_OUT):  # The setting has been switched off.
+                    self._from_weights(location, may_be_gone=True)
+                    self._loads -= 1
+                    return self._load(open_source, where, is_own)
                 if not self._peers.reduce("checked", checkpoint.shared_checks.remainder, operator.xor):
                     self._apply(checkpoint.manifest, loaded, is_own)
                     self._initialise_the_rest(saved=checkpoint.replicated["attributes"])
@@ -251,7 +298,8 @@ class Restorer:
         for remark in self._state.apply(loaded, config_changed=bool(changes)):
             self._notice(remark)
         for key in ignored:
-            self._notice(f"WARNING: {key} has changed, and is ignored. {ONLY_AT_THE_START}")
+            if key != "trainer.init_from" or not self._has_read_weights:
+                self._notice(f"WARNING: {key} has changed, and is ignored. {ONLY_AT_THE_START}")
         self._adapt_best(changes, is_own)
         if self._source is None:
             return

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
+from hardy.config.changes import FROZEN
 from hardy.config.settings import Settings, ValidationSettings
 from hardy.data.batch import Layout, Unit
 from hardy.text import abbreviate
@@ -29,7 +30,7 @@ def unused_settings(settings: Settings, layout: Layout, names: set[str], validat
     }
     yield from (f"WARNING: trainer.{why}." for why, applies in unused.items() if applies)
     for name in checkpoint.exclude:
-        if not any(f"{other}.".startswith(f"{name}.") for other in names):
+        if name != FROZEN and not any(f"{other}.".startswith(f"{name}.") for other in names):
             yield f"WARNING: '{name}' in trainer.checkpoint.exclude matches nothing. {_advise(name, sorted(names))}"
 
 

@@ -77,7 +77,8 @@ class PeriodicSnapshots:
         began, loading = time.monotonic(), activity.seconds[Phase.DATA]
         prepare()
         activity.enter(Phase.SAVE)
-        captured = peers.run_on_all("capture", self._state.capture)
+        left_out = self._state.frozen.choose()
+        captured = peers.run_on_all("capture", lambda: self._state.capture(left_out))
         if divergence := find_divergence(
             captured, peers, self._state.shards
         ):  # Their shares would not fit together.

@@ -13,6 +13,7 @@ from hardy.errors import UsageError
 from hardy.state.attributes import Attributes, GeneratorState, plain_name, state_of
 from hardy.state.buffers import BufferBackup, Buffers
 from hardy.state.entry import MISMATCH_ADVICE, Encode, Entry, Placement, Targets, Undo
+from hardy.state.frozen import LEFT_OUT, LeftOut, identities, identity
 from hardy.state.metrics import state_names
 from hardy.state.source import Sections, StateSource, tensor_key
 from hardy.tensors import deep_copy, tensors_in
@@ -120,6 +121,10 @@ class _Backup(NamedTuple):
     are_trained: list[bool]
 
 
+def _without(absent: set[object], state: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if identity(value) not in absent} if absent else state
+
+
 class AttributesEntry(_Objects):
     """The model and every other stateful attribute, with which parameters are frozen and which modules are in eval."""
 
@@ -180,16 +185,16 @@ class AttributesEntry(_Objects):
         for parameter, is_trained in zip(backup.parameters, backup.are_trained, strict=True):
             parameter.requires_grad_(is_trained)
 
-    def encode(self, encode: Encode, backup: _Backup | None) -> Sections:
+    def encode(self, encode: Encode, backup: _Backup | None, left_out: LeftOut = None) -> Sections:
         small, buffers = (backup.small, backup.buffers.by_name()) if backup else ({}, {})
         modes, trained = self._modes_before_eval, {}
         if backup:
             modes = dict(zip(map(id, backup.modules), backup.modes, strict=True))
             trained = dict(zip(map(id, backup.parameters), backup.are_trained, strict=True))
-        states = {}
+        states, absent = {}, identities(self._attributes, left_out)
         for name, item in self._find_saved().items():
             if isinstance(item, nn.Module):
-                states[name] = encode(self._module_state(name, item, buffers), name)
+                states[name] = encode(_without(absent, self._module_state(name, item, buffers)), name)
             else:
                 states[name] = encode(small[name] if name in small else item.state_dict(), name)
         shapes = self._buffer_shapes(buffers)
@@ -204,6 +209,7 @@ class AttributesEntry(_Objects):
                 name for name, m in self._attributes.submodules() if not modes.get(id(m), m.training)
             ],
             "resized": [name for name, shape in shapes.items() if shape != self._first_shapes.get(name)],
+            **({} if left_out is None else {LEFT_OUT: dict(left_out)}),
         }
 
     def _module_state(
@@ -234,16 +240,23 @@ class AttributesEntry(_Objects):
         any_shape = (set(saved["resized"]) & self._attributes.buffers().keys()) | state_names(
             self._attributes.submodules()
         )
+        absent = identities(self._attributes, saved.get(LEFT_OUT))
         for name, module in self._attributes.modules().items():
             if name in states:
-                targets |= self._match_module(name, module, states[name], any_shape, source)
+                targets |= self._match_module(name, module, states[name], any_shape, absent, source)
         return wanted, targets
 
     def _match_module(
-        self, name: str, module: nn.Module, saved: Any, any_shape: set[str], source: StateSource
+        self,
+        name: str,
+        module: nn.Module,
+        saved: Any,
+        any_shape: set[str],
+        absent: set[object],
+        source: StateSource,
     ) -> Targets:
         live, targets = self._module_state(name, module, {}), {}
-        problems = [f"{name}.{key} is new" for key in live if key not in saved]
+        problems = [f"{name}.{key} is new" for key in _without(absent, live) if key not in saved]
         for key, node in saved.items():
             full = f"{name}.{key}"
             if self._attributes.is_excluded(full) or full in any_shape:

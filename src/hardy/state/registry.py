@@ -16,6 +16,7 @@ from hardy.state.attributes import Attributes
 from hardy.state.buffers import Buffers
 from hardy.state.codec import Encoder, identity_of
 from hardy.state.entry import Entry, Placement, Targets, Undo
+from hardy.state.frozen import FrozenParameters, LeftOut
 from hardy.state.lock import StateLock
 from hardy.state.manual_entry import ManualEntry
 from hardy.state.metric_entries import MetricsEntry, OwnMetricsEntry
@@ -98,6 +99,7 @@ class StateRegistry:
             MetricsEntry(context, attributes, saves_metrics),
             WeightCheck(attributes),
         )
+        self.frozen = FrozenParameters(attributes, context.peers, context.settings.checkpoint.exclude)
         self.swapped = SwappedWeights(attributes, lock)
         self._manual = ManualEntry(attributes) if is_manual else None
         optimizer_states = [OptimizerState(optimizer) for optimizer in optimizers]
@@ -191,8 +193,11 @@ class StateRegistry:
 
     # Saving
 
-    def capture(self, *, before_step: bool = False) -> Captured:
-        """Encode the state. With `before_step`, leave out what a step in flight has done, as a rescue must."""
+    def capture(self, left_out: LeftOut = None, *, before_step: bool = False) -> Captured:
+        """Encode the state, less the frozen parameters that `self.frozen` has just chosen as `left_out`.
+
+        With `before_step`, leave out what a step in flight has done, as a rescue must.
+        """
         backup = self._step_backup if before_step else None
         copies = dict(zip(backup.entries, backup.copies, strict=True)) if backup else {}
         replicated: Sections = {}
@@ -203,7 +208,10 @@ class StateRegistry:
             if (is_replicated := entry.placement is Placement.REPLICATED) or has_per_rank_state:
                 sections, into = (replicated, encoder) if is_replicated else (own, own_encoder)
                 known = len(into.tensors)
-                sections |= entry.encode(into.encode, copies.get(entry))
+                if entry is self._modules:
+                    sections |= self._modules.encode(into.encode, copies.get(entry), left_out)
+                else:
+                    sections |= entry.encode(into.encode, copies.get(entry))
                 if entry.is_stable:
                     stable.update(islice(into.tensors, known, None))
         weights = (self._weights().keys() - self._never_finite) & encoder.tensors.keys()

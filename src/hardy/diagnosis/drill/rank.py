@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 from hardy.callbacks import Handlers, Hook
 from hardy.checkpoint.catalog import Catalog, Name, locate
 from hardy.checkpoint.saver import Saver
+from hardy.checkpoint.torch_files import is_foreign_file
+from hardy.checkpoint.weights import read_file
 from hardy.config.settings import Settings
 from hardy.data.batch import Batch, Layout, Loaded, plain_index
 from hardy.diagnosis.drill import fingerprints
@@ -20,13 +22,15 @@ from hardy.diagnosis.drill.short_epochs import ShortEpochs
 from hardy.diagnosis.sandbox import Sandbox
 from hardy.diagnosis.script import run_script
 from hardy.distributed.context import RunContext
+from hardy.errors import UsageError
 from hardy.launch.flags import Program
+from hardy.loop.move_in.position import counted_steps
 from hardy.loop.resume_plan import newest_manifest
 from hardy.loop.spec import TrainerSpec
 from hardy.parallel.strategy import Strategy
 from hardy.progress import Phase
 from hardy.rundir.journal import Journal
-from hardy.rundir.storage import Folder
+from hardy.rundir.storage import Folder, open_folder
 from hardy.state.registry import StateRegistry
 from hardy.trainer import Trainer
 
@@ -39,9 +43,20 @@ def main(plan: Plan) -> NoReturn:
     run_script(program, Sandbox(plan.folder), partial(_fit_traced, plan), partial(_shorten, plan.steps))
 
 
+def _first_step(location: str, settings: Settings) -> int:
+    if not is_foreign_file(file := open_folder(location)):
+        saved = newest_manifest(locate(location))
+        return saved.step if saved else 0
+    if (step := counted_steps(read_file(file, lazily=True), settings.accumulate_grad_batches)) is None:
+        raise UsageError(
+            f"{file} has no count of steps, which a drill needs. Start the run once, and drill with its "
+            "folder in trainer.resume_from."
+        )
+    return step
+
+
 def _shorten(steps: int, settings: Settings) -> dict[str, Any]:
-    saved = newest_manifest(locate(settings.resume_from)) if settings.resume_from else None
-    last = (saved.step if saved else 0) + steps
+    last = (_first_step(settings.resume_from, settings) if settings.resume_from else 0) + steps
     batches = _VALIDATION_BATCHES * int(os.environ["WORLD_SIZE"])
     return {
         "max_steps": min(last, settings.max_steps or last),

@@ -114,6 +114,16 @@ def plain_position(found: Counters, per_epoch: int | None, accumulation: int) ->
     return Position(step, done, 0, f"{meanings[done]}, {why}", is_guess)
 
 
+def counted_steps(saved: Any, accumulation: int) -> int | None:
+    """The step, as far as the file alone tells."""
+    if not isinstance(saved, Mapping):
+        return None
+    if position := lightning_position(saved, accumulation):
+        return position.step
+    step = count(saved[key]) if (key := step_key(saved)) else None
+    return _steps_done(Counters(step=step, updates=optimizer_updates(saved)), accumulation)
+
+
 def _steps_done(found: Counters, accumulation: int) -> int | None:
     """A script's `step` may be the index of the last one, count micro-batches, or start again in each epoch."""
     if found.step is None or found.updates is None:

@@ -179,7 +179,7 @@ class MoveIn:
         configs, order, found = training.schedulers.configs, list(optimizers), dict[int, str]()
         numbers = list(range(len(configs)))
         if "loops" not in self._saved:  # A script saves its schedulers in the order of their optimizers.
-            driven = [getattr(config.scheduler, "optimizer", None) for config in configs]
+            driven: list[Any] = [getattr(config.scheduler, "optimizer", None) for config in configs]
             numbers.sort(key=lambda number: order.index(driven[number]) if driven[number] in order else 0)
         for number in numbers:
             fields = _fields(configs[number].scheduler.state_dict())
@@ -265,7 +265,8 @@ class MoveIn:
             raise UsageError(f"The schedule does not reach its step, {position.step}: {error}") from None
         for number, config in enumerate(schedulers.configs):
             kind, saved = type(config.scheduler).__name__, self._entries.get(labels.get(number, ""), {})
-            if config.monitor and (label := optimizers.get(getattr(config.scheduler, "optimizer", None))):  # type: ignore[arg-type]
+            driven: Any = getattr(config.scheduler, "optimizer", None)
+            if config.monitor and (label := optimizers.get(driven)):
                 schedulers.adopt_plateau(
                     number, saved, [g["lr"] for g in self._entries[label]["param_groups"]]
                 )
