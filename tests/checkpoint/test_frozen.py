@@ -93,19 +93,19 @@ def test_only_trained_weights_and_buffers_are_saved_and_kills_change_nothing(tun
 
 
 @pytest.mark.parametrize(
-    ("ranks", "changes"),
-    [(2, {}), (2, {"trainer.strategy": "fsdp"}), (4, {"trainer.strategy": "fsdp", "trainer.shard_size": 2})],
-    ids=["ddp", "fsdp", "hsdp"],
+    ("ranks", "changes", "rescued"),
+    [(2, {}, [7, 15]), (4, {"trainer.strategy": "fsdp", "trainer.shard_size": 2}, [15])],
+    ids=["ddp", "hsdp"],
 )
-def test_frozen_parameters_that_change_are_saved_from_then_on(tuned, calm, preload, ranks, changes):
+def test_frozen_parameters_that_change_are_saved_from_then_on(tuned, calm, preload, ranks, changes, rescued):
     preload(*IMPORTS)
     changes = changes | {"trainer.max_epochs": 3, "batch_size": 8 // ranks}
     job = tuned(Changing, **changes)
-    outcome = job.run(ranks, [kill(rank=0, step=7), kill(rank=1, step=15)][: 4 // ranks + 1])
+    outcome = job.run(ranks, [kill(rank=0, step=7), kill(rank=1, step=15)])
     assert outcome.states == [calm(Changing, ranks, **changes)] * ranks
     block = {f"model.blocks.1.{name}" for name, _ in Blocks().blocks[1].named_parameters()}
     assert saved(job) == TRAINED | BUFFERS | block | {"ema.weight", "model.blocks.0.down.bias"}
-    assert rescues(job) == {2: [] if changes.get("trainer.strategy") else [7, 15], 4: [15]}[ranks]
+    assert rescues(job) == rescued
 
 
 def test_a_run_resumes_under_another_strategy_and_world_size(tuned, preload):

@@ -115,12 +115,16 @@ def dino(s):
 class Ported(hardy.Trainer):
     def configure_model(self):
         self.state["best_val_loss"] = 1e9
+        self.head = nn.Linear(3, 3) if self.cfg.get("has_head") else None
         with torch.device("meta" if self.cfg.get("meta") else "cpu"):
             return net(self.cfg.get("width", 7))
 
     def configure_optimizers(self):
         optimizer, scheduler, interval = optimization(
-            self.model, self.cfg.optimizer, self.cfg.schedule, self.total_steps
+            nn.ModuleList([self.model, vars(self).get("head")]),
+            self.cfg.optimizer,
+            self.cfg.schedule,
+            self.total_steps,
         )
         scheduled = {"scheduler": scheduler, "interval": interval, "monitor": "val/score"}
         return {"optimizer": optimizer, "lr_scheduler": scheduled if scheduler else None}
@@ -142,9 +146,6 @@ class WithTeacher(Ported):
     def configure_model(self):
         self.teacher = net().requires_grad_(False)
         return net()
-
-    def training_step(self, batch):
-        return loss_of(self.model, batch)
 
     def on_after_update(self):
         average(self.teacher, self.model)

@@ -9,6 +9,8 @@ from importlib import import_module
 
 import pytest
 import torch
+from diagnosis.conftest import desk  # noqa: F401
+from diagnosis.test_drill import drill  # noqa: F401
 from harness import kill
 from harness.rank import plain
 from integrations.warm import warm_jobs  # noqa: F401
@@ -63,7 +65,8 @@ def test_a_scripts_run_goes_on_to_the_same_weights(moved, style, stop, kind, sch
 
 def test_a_teacher_is_taken_by_its_name_and_the_student_is_the_model(moved):
     saved, final = script(10)
-    state = moved(moving.dino(saved), WithTeacher).run().state
+    job = moved(moving.dino(saved), WithTeacher, **{"trainer.checkpoint.exclude": ["frozen"]})
+    state = job.run(faults=[kill(step=12)]).state
     assert state["model"] == plain(final) and state["teacher"] == plain(script(20)[0].teacher)
 
 
@@ -192,6 +195,7 @@ def test_a_gans_parts_and_optimizers_are_found_in_any_order(moved):
     [
         (moving.tutorial, {"width": 9}, "0.weight has shape [9, 6], and [7, 6] in the file"),
         (moving.tutorial, {"optimizer": "SGD"}, "it is of another kind"),
+        (moving.tutorial, {"has_head": True}, "no weights for self.head, which is trained"),
         (lambda s: s.model, {}, "It holds no state_dict under any key"),
         (lambda s: {"model": s.model}, {}, "Nothing in it says how far"),
     ],
@@ -303,6 +307,15 @@ def test_optimizer_state_is_not_given_to_other_parameters():
     assert "it has q.weight in the place of model.k.weight" in why(model.named_parameters(), k + q + v)
     for kind in (torch.optim.RAdam, torch.optim.RMSprop):
         assert "of another kind" in why(q, q, kind)
+
+
+def test_a_drill_starts_where_the_file_ends(drill, desk, tmp_path):  # noqa: F811
+    torch.save(moving.nanogpt(script(7)[0]), file := tmp_path / "last.pt")
+    settings = {"resume_from": str(file), "max_epochs": 4, "checkpoint": {"exclude": ["frozen"]}}
+    (desk.folder / "ported.py").write_text(
+        f"from loop.moving import WithTeacher\nWithTeacher({CFG | {'trainer': settings}}).fit()"
+    )
+    assert "up to step 19" in drill("ported.py", is_identical=True)
 
 
 def as_given(cfg):

@@ -172,7 +172,7 @@ class OptimizerState:
             {
                 key: old[key]
                 for key in old.keys() & new.keys()
-                if not is_same(_listed(old[key]), _listed(new[key]))
+                if not is_same(listed(old[key]), listed(new[key]))
             }
             for old, new in zip(saved["as_configured"], self.as_configured, strict=False)
         ]
@@ -191,7 +191,7 @@ class OptimizerState:
                 (every[0], self.as_configured[0]) if is_added else (every[number], self.as_configured[number])
             )
             for key, old in changes.items():
-                was_moved = key in group and not is_same(_listed(group[key]), _listed(old))
+                was_moved = key in group and not is_same(listed(group[key]), listed(old))
                 if key == "lr" and old and was_moved:
                     group[key] = group[key] * (new[key] / old)
                 elif key in group and not (is_added and was_moved):  # An added group keeps what is its own.
@@ -204,7 +204,7 @@ class OptimizerState:
                         group[key] = value
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 

@@ -84,9 +84,10 @@ def _odd_shape(state: Mapping[str, Any], parameter: torch.Tensor) -> list[int] |
 def _why_reordered(group: Mapping[str, Any], saved: Mapping[str, Any], parameters: Parameters) -> str | None:
     """Shapes cannot show that two layers of one size have changed places, but the order of the weights can."""
     own = [id(parameter) for parameter in group["params"]]
-    if "param_names" in saved:
+    # torch.distributed.checkpoint puts the names in place of the positions.
+    if theirs := saved.get("param_names") or [key for key in saved["params"] if isinstance(key, str)]:
         names = [f".{parameters.names.get(identity)}" for identity in own]
-        for place, name in enumerate(saved["param_names"]):
+        for place, name in enumerate(theirs):
             places = [n for n, full in enumerate(names) if full.endswith(f".{name}")]
             if places and place not in places:
                 return f"it has {name} in the place of {names[place][1:]}"
@@ -135,7 +136,8 @@ def load_optimizer(
                 if type(own.get("step")) is int and type(holder).__module__.startswith("torch."):
                     own["step"] = torch.tensor(float(own["step"]))  # Before torch 1.12.
                 state[parameters.names[id(parameter)]] = own
-    state |= {f"/{key}": value for key, value in saved["state"].items() if isinstance(key, str)}
+    others = saved["state"].keys() - {index for group in saved["param_groups"] for index in group["params"]}
+    state |= {f"/{key}": saved["state"][key] for key in sorted(others, key=str)}
     rest = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
     described = {"is_standard": True, "state": state, "settings": settings, "rest": rest}
     OptimizerState(optimizer).restore(described, parameters.names)

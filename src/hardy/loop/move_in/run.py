@@ -26,7 +26,7 @@ from hardy.loop.move_in.optimizers import (
 )
 from hardy.loop.move_in.position import Counters, Position, count
 from hardy.state.attributes import Attributes, plain_name, state_of
-from hardy.state.optimizers import Settings, is_same, settings_of
+from hardy.state.optimizers import Settings, is_same, listed, settings_of
 from hardy.step.precision import Precision
 from hardy.step.schedulers import Schedulers, is_rate, numbers_in
 from hardy.tensors import deep_copy, tensors_in
@@ -57,10 +57,11 @@ class MoveIn:
         self._taken: dict[str, str] = {}
         """By the file's label, what has taken it. That is empty where the label says it."""
         self._remarks: list[str] = []
+        self._absent: list[str] = []
 
     def take_weights(self, may_lack: Callable[[str], bool]) -> list[torch.Tensor]:
         """Returns the tensors that were filled. `may_lack` takes a tensor's full name."""
-        matches, absent = match_modules(self._saved, self._attributes.modules(), may_lack)
+        matches, self._absent = match_modules(self._saved, self._attributes.modules(), may_lack)
         filled, origins = list[torch.Tensor](), dict[object, Origin]()
         for target, source in matches:
             filled += target.load(source)
@@ -71,7 +72,7 @@ class MoveIn:
         every = self._attributes.parameters().values()
         self._origins = {id(p): origins[memory_of(p)] for p in every if memory_of(p) in origins}
         self._remarks += [
-            f"WARNING: self.{name} is not in the file, and keeps its initial value." for name in absent
+            f"WARNING: self.{name} is not in the file, and keeps its initial value." for name in self._absent
         ]
         return filled
 
@@ -101,7 +102,7 @@ class MoveIn:
     def account(self, location: str, adopted: Collection[str]) -> str:
         taken = dict.fromkeys(adopted, "") | self._taken
         lines = [
-            f"Moved in from {location}, at step {self._progress.step} in epoch {self._progress.epoch}.",
+            f"Loaded {location}, at step {self._progress.step} in epoch {self._progress.epoch}.",
             "Taken: " + ", ".join(f"{label} (as {to})" if to else label for label, to in taken.items()),
         ]
 
@@ -137,8 +138,13 @@ class MoveIn:
                 self._taken[label] = f"self.{name}"
         state = self._attributes.namespace["state"]
         for key, value in self._saved.items():
-            if key in state and isinstance(value, int | float | torch.Tensor):
-                state[key], self._taken[key] = deep_copy(value), f"self.state[{key!r}]"
+            if not all(isinstance(side, int | float | torch.Tensor) for side in (state.get(key), value)):
+                continue
+            if isinstance(state[key], torch.Tensor):
+                state[key] = torch.as_tensor(value).detach().to(state[key].device, copy=True)
+            else:
+                state[key] = value.tolist() if isinstance(value, torch.Tensor) else value
+            self._taken[key] = f"self.state[{key!r}]"
 
     def _parameters(self) -> Parameters:
         return Parameters({id(p): name for name, p in self._attributes.parameters().items()}, self._origins)
@@ -146,6 +152,10 @@ class MoveIn:
     def _match_optimizers(self, optimizers: Sequence[Optimizer]) -> dict[Optimizer, str]:
         """The label of each optimizer's state, in the file's order."""
         saved, found, parameters = optimizers_in(self._saved), dict[str, Optimizer](), self._parameters()
+        trained = {id(p) for own in optimizers for group in own.param_groups for p in group["params"]}
+        for name in self._absent:
+            if trained & set(map(id, self._attributes.modules()[name].parameters())):
+                raise UsageError(f"It has no weights for self.{name}, which is trained. {_WEIGHTS_ALONE}")
         if not saved:
             self._remarks.append("WARNING: the file has no optimizer state, so the optimizer starts anew.")
             return {}
@@ -296,7 +306,9 @@ class MoveIn:
                             f"lr is {float(own[key]):g} by the schedule, and {float(value):g} in the file"
                         ] = None
                     continue
-                if key in own and not is_same(own[key], value):
+                # A manual step moves its scheduler itself.
+                is_scheduled = "initial_lr" in own and key in ("lr", "momentum", "betas")
+                if key in own and not is_scheduled and not is_same(listed(own[key]), listed(value)):
                     changes[f"{key} is {value} as in the file, and not {own[key]} as configured"] = None
                 own[key] = value
         if changes:
