@@ -4,11 +4,15 @@ import copy
 import json
 import math
 import os
+import signal
 
 import pytest
 import torch
-from harness import Fault, Toy, at, kill, raises
+from diagnosis.conftest import desk  # noqa: F401
+from harness import Fault, Toy, at, kill, raises, send
+from harness.job import configured
 from harness.rank import plain
+from harness.toy import DEFAULTS
 from safetensors.torch import load_file, save_file
 from sharded.tools import IMPORTS, Blocks, rescues, starts
 from torch import nn
@@ -131,7 +135,7 @@ def test_a_rollback_restarts_only_if_it_needs_a_value_that_is_gone(jobs, tuned, 
 
 def test_a_damaged_checkpoint_leaves_nothing_behind_in_what_the_one_before_left_out(tuned, calm):
     job = tuned(Changing)
-    job.attempt(faults=[kill(step=11)])
+    job.attempt(faults=[send(signal.SIGTERM, step=6)])
     file = job.checkpoints[-1] / "part-00000.safetensors"
     content = file.read_bytes()
     file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
@@ -140,7 +144,7 @@ def test_a_damaged_checkpoint_leaves_nothing_behind_in_what_the_one_before_left_
 
 def test_another_base_is_refused_and_nothing_is_lost(tuned, calm):
     job = tuned()
-    job.attempt(faults=[kill(step=11)])
+    job.attempt(faults=[send(signal.SIGTERM, step=6)])
     before, refused = job.checkpoints, job.run(env={"BASE": "other"})
     assert refused.code == 2 and "not as they were: self.model.first.bias.\n" in refused.log
     assert job.checkpoints == before and job.run().state == calm(Tuned)
@@ -158,7 +162,7 @@ def base(tmp_path):
 def test_the_setting_may_come_and_go_with_a_base_from_init_from(jobs, tuned, base):
     job, off = tuned(**base), {"trainer.checkpoint.exclude": []}
     for step, changes, is_small in [(6, off, False), (11, {}, True), (15, {}, True), (19, off, False)]:
-        job.attempt(faults=[kill(step=step)], **changes)
+        job.attempt(faults=[send(signal.SIGTERM, step=step)], **changes)
         assert (saved(job) == TRAINED | BUFFERS) is is_small
     assert job.run().state == jobs(Tuned, **SHORT | base).run().state and not job.events("config_changed")
 
@@ -205,6 +209,15 @@ def test_an_attribute_called_frozen_keeps_its_meaning(tuned, hook):
     job = tuned(type("Released", (Tuned,), {hook: create}))
     assert job.run(faults=[kill(step=6)]).code == 0
     assert saved(job) == {f"model.{name}" for name in Blocks().state_dict()}
+
+
+def test_a_step_of_a_run_on_two_ranks_is_replayed_on_one(desk):  # noqa: F811
+    cfg = configured(DEFAULTS, ON | {"trainer.run_dir": "run", "trainer.max_steps": 5})
+    (desk.folder / "flawed.py").write_text(
+        f"from checkpoint.test_frozen import Tuned\nTuned.trace = lambda *_: None\nTuned({cfg}).fit()"
+    )
+    desk.train(ranks=2)
+    assert "Weights: step-00000004" in desk.replay("--step", 4, expect=0).log
 
 
 def fingerprint(tensor):

@@ -74,7 +74,10 @@ def continue_each_checkpoint(cfg):
         changes = {"run_dir": f"run{number}", "resume_from": str(file), "max_epochs": 3}
         changes["accumulate_grad_batches"] = accumulation
         own = configured(cfg, {f"trainer.{key}": value for key, value in changes.items()})
-        ported = Gan(own) if manual else LightningTrainer(own, Module(), train_dataloaders=data(2))
+        if not manual:
+            ported = LightningTrainer(own, Module(), train_dataloaders=data(2))
+        else:  # In turn as it is, and as a hardy.Trainer.
+            ported = Gan(own) if number % 2 else LightningTrainer(own, ManualGan(), train_dataloaders=data())
         ported.fit()
-        continued.append(dict(ported.model.state_dict()))
+        continued.append(dict(getattr(ported.model, "model", ported.model).state_dict()))
     return dict((module.model if manual else module).state_dict()), continued

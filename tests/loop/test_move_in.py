@@ -20,6 +20,7 @@ from sharded.tools import IMPORTS
 from torch import nn
 
 import hardy
+from hardy import compat, fsdp_compat
 from hardy.errors import UsageError
 from hardy.loop.move_in.modules import match_modules
 from hardy.loop.move_in.optimizers import Origin, Parameters, why_unfit
@@ -126,6 +127,8 @@ def test_the_loss_scale_is_taken(moved, preload):
     ids=["ddp with ZeRO", "fsdp from the meta device"],
 )
 def test_two_ranks_go_on_as_one_would_and_survive_a_kill(moved, preload, changes):
+    if "trainer.strategy" in changes and fsdp_compat.OLDEST > compat.VERSION:
+        pytest.skip("This torch is too old for fsdp.")
     preload(*IMPORTS)
     saved, final = script(7)
     calm, killed = (moved(moving.nanogpt(saved), batch_size=2, **changes) for _ in range(2))
@@ -271,6 +274,8 @@ def test_modules_are_matched_by_name_or_as_the_only_fit_and_never_by_chance():
         "model": "state_dict.student",
         "teacher": "state_dict.teacher",
     }
+    averaged = {"state_dict": state, "current_model_state": state}
+    assert matched(averaged, model=net()) == {"model": "current_model_state"}
     assert matched({"net": state}, model=net(), ema=net()) == {"model": "net", "ema": None}
     for saved, modules, said in [
         (both, {"model": net()}, "Each of teacher, student would fit"),
@@ -315,7 +320,7 @@ def test_a_drill_starts_where_the_file_ends(drill, desk, tmp_path):  # noqa: F81
     (desk.folder / "ported.py").write_text(
         f"from loop.moving import WithTeacher\nWithTeacher({CFG | {'trainer': settings}}).fit()"
     )
-    assert "up to step 19" in drill("ported.py", is_identical=True)
+    assert "killed in a step: at step 10, resumed from 9" in drill("ported.py", is_identical=True)
 
 
 def as_given(cfg):

@@ -15,12 +15,17 @@ _ELEMENTS_AT_ONCE = {"cpu": 1 << 17, "cuda": 1 << 22}
 
 def fingerprints_of(tensors: Mapping[str, torch.Tensor], peers: Peers) -> dict[str, str]:
     """All ranks call this together, and get the same. Checkpoints hold the result, so it must never change."""
-    own = [weighted_sum(tensor) for tensor in tensors.values()]
-    totals = peers.reduce("fingerprints", own, lambda a, b: [x + y for x, y in zip(a, b, strict=True)])
+    own = [
+        1,
+        *map(weighted_sum, tensors.values()),
+    ]  # The ranks are counted, since a replay has only one of them.
+    ranks, *totals = peers.reduce(
+        "fingerprints", own, lambda a, b: [x + y for x, y in zip(a, b, strict=True)]
+    )
     found = {}
     for (name, tensor), total in zip(tensors.items(), totals, strict=True):
         block = block_of(tensor) if is_dtensor(tensor) else None
-        copies = peers.size // (block.count if block else 1)
+        copies = ranks // (block.count if block else 1)
         found[name] = f"{dtype_name(tensor)}{list(tensor.shape)} {total // copies % 2**64:016x}"
     return found
 

@@ -86,8 +86,10 @@ def _has_tensors(values: Any) -> bool:
 
 def _sources_in(saved: Mapping[str, Any]) -> list[Source]:
     sources = []
+    # Lightning's WeightAveraging saves the average as `state_dict`.
+    average = "state_dict" if "current_model_state" in saved else None
     for label, entry in entries_of(saved).items():
-        if _has_tensors(entry) and not label.startswith("callbacks."):
+        if _has_tensors(entry) and label != average and not label.startswith("callbacks."):
             values = {unwrapped(str(key)): value for key, value in entry.items()}
             parts: dict[str, dict[str, Any]] = {}
             for name, value in values.items():
