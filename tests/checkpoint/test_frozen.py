@@ -167,6 +167,15 @@ def test_the_setting_may_come_and_go_with_a_base_from_init_from(jobs, tuned, bas
     assert job.run().state == jobs(Tuned, **SHORT | base).run().state and not job.events("config_changed")
 
 
+def test_a_base_that_has_moved_is_missed_and_can_be_named_again(tuned, base, tmp_path):
+    job, expected = tuned(**base), tuned(**base).run().state
+    job.attempt(faults=[send(signal.SIGTERM, step=6)])
+    os.rename(base["trainer.init_from"], moved := str(tmp_path / "moved.safetensors"))
+    missed = job.run()
+    assert missed.code == 2 and f"came from trainer.init_from={base['trainer.init_from']}" in missed.log
+    assert job.run(**{"trainer.init_from": moved, "trainer.allow_changes": ["init_from"]}).state == expected
+
+
 def test_other_runs_and_commands_take_such_a_checkpoint_only_with_its_base(
     jobs, tuned, base, tmp_path, capfd
 ):

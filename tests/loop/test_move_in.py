@@ -131,7 +131,10 @@ def test_two_ranks_go_on_as_one_would_and_survive_a_kill(moved, preload, changes
         pytest.skip("This torch is too old for fsdp.")
     preload(*IMPORTS)
     saved, final = script(7)
-    calm, killed = (moved(moving.nanogpt(saved), batch_size=2, **changes) for _ in range(2))
+    in_parts = {"optimizer": saved.optimizer, "step": saved.step}
+    for name, layer in (("encoder", 0), ("head", 2)):
+        in_parts[name] = {key: saved.model[f"{layer}.{key}"] for key in ("weight", "bias")}
+    calm, killed = (moved(content, batch_size=2, **changes) for content in (moving.nanogpt(saved), in_parts))
     outcome = calm.run(2)
     torch.testing.assert_close(outcome.tensors, dict(final))
     assert killed.run(2, [kill(rank=1, step=12)]).states == outcome.states
@@ -273,6 +276,12 @@ def test_modules_are_matched_by_name_or_as_the_only_fit_and_never_by_chance():
     assert matched({"state_dict": pair.state_dict()}, model=net(), teacher=net()) == {
         "model": "state_dict.student",
         "teacher": "state_dict.teacher",
+    }
+    gan = nn.ModuleDict({"g": net(), "d": net(9)})
+    assert matched({"a": other, "b": state}, model=gan, ema=net()) == {
+        "model.g": "b",
+        "model.d": "a",
+        "ema": None,
     }
     averaged = {"state_dict": state, "current_model_state": state}
     assert matched(averaged, model=net()) == {"model": "current_model_state"}

@@ -129,14 +129,14 @@ def load_matching(model: nn.Module, weights: Mapping[str, Weight], source: str) 
         )
     with _explaining_damage(source):
         load_tensors(model, live, {own[name]: tensor for name, tensor in fitting.items()})
-    filled = {identity_of(live[own[name]]) for name in fitting}  # A tied weight is filled with its twin.
+    filled = {_identity(live[own[name]]) for name in fitting}  # A tied weight is filled with its twin.
     named = {renamed[name] for name in own.keys() & renamed.keys()}
     unmatched = {
-        "Not in the file": [n for n in own if n not in tensors and identity_of(live[own[n]]) not in filled],
+        "Not in the file": [n for n in own if n not in tensors and _identity(live[own[n]]) not in filled],
         "Of another shape": [name for name in tensors if name in own and name not in fitting],
         "Not in the model": [key for key in weights if key not in named],
     }
-    loaded = sum(identity_of(value) in filled for value in live.values())
+    loaded = sum(_identity(value) in filled for value in live.values())
     lines = [f"Loaded {loaded} of the model's {len(own)} tensors from {source}."]
     lines += [f"{what}: {abbreviate(names, 50)}" for what, names in unmatched.items() if names]
     return LoadedWeights([live[own[name]] for name in fitting], "\n  ".join(lines))
@@ -154,8 +154,7 @@ def load_tensors(model: nn.Module, live: Mapping[str, Any], weights: Mapping[str
     model.load_state_dict(whole, strict=False)
 
 
-def identity_of(value: Any) -> int:
-    """Equal for tied weights."""
+def _identity(value: Any) -> int:
     return id(value) if is_dtensor(value) or not isinstance(value, torch.Tensor) else value.data_ptr()
 
 

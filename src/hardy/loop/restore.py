@@ -67,9 +67,8 @@ class Restorer:
         location, frozen = self._settings.init_from, self._state.frozen
         left_out = self._from_weights(location, is_start=True) if location else None
         self._initialise_the_rest(saved={})
-        if left_out and (
-            names := frozen.differing({k: v for k, v in left_out.items() if k.startswith("model.")})
-        ):
+        of_model = {name: value for name, value in (left_out or {}).items() if name.startswith("model.")}
+        if of_model and (names := frozen.differing(of_model)):
             self._refuse_other_base(f"trainer.init_from={location}", names, None)
         if frozen.is_on:
             frozen.note_built(frozen.candidates())
@@ -217,9 +216,7 @@ class Restorer:
         left_out = self.manifest.state.get(LEFT_OUT)
         if left_out is None or not (names := self._state.frozen.follow(left_out)):
             return
-        if (
-            is_own and self._loads > 1
-        ):  # Training, or a later checkpoint that proved damaged, has changed them.
+        if is_own and self._loads > 1:  # Training has changed them, or a checkpoint that proved damaged.
             problem = f"{where} leaves out self.{abbreviate(names, 3)}, which only a restart can build again."
             raise StopTraining(Crashed(problem, cause="Going back to before a frozen parameter changed."))
         self._refuse_other_base(where, names, self.manifest.about.get("config", {}).get("trainer.init_from"))

@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from hardy.checkpoint.torch_files import entries_of
-from hardy.checkpoint.weights import identity_of, load_tensors
+from hardy.checkpoint.weights import load_tensors
 from hardy.errors import UsageError
 from hardy.state.attributes import plain_name, state_of
+from hardy.state.frozen import identity
 from hardy.text import abbreviate
 
 _FILLERS = {"state", "dict", "model", "models", "module", "net", "network", "weights", "callbacks"}
@@ -55,17 +56,28 @@ class Target:
         own = {unwrapped(key): key for key in self.live}
         return {own[name]: value for name, value in source.values.items() if name in own}
 
+    def unfilled(self, matches: "list[Match]") -> list[str]:
+        """The keys that get no value from these. A tied weight is filled with its twin."""
+        given = {
+            f"{own.path}.{key}": own.live[key] for own, source in matches for key in own.values_from(source)
+        }
+        twins = set(map(identity, given.values())) - {None}
+        return [
+            key
+            for key, value in self.live.items()
+            if f"{self.path}.{key}" not in given and identity(value) not in twins
+            if not self.may_lack(f"{self.path}.{plain_name(key)}")
+        ]
+
     def problems(self, source: Source) -> list[str]:
-        found, own = self.values_from(source), set(map(unwrapped, self.live))
-        filled = {identity_of(self.live[key]) for key in found}
-        problems = [f"{name} is not in the model" for name in source.values if name not in own]
-        for key, value in self.live.items():
-            if key in found:
-                if (shape := _shape(found[key])) != _shape(value):
-                    problems.append(f"{key} has shape {_shape(value)}, and {shape} in the file")
-            elif identity_of(value) not in filled and not self.may_lack(f"{self.path}.{plain_name(key)}"):
-                problems.append(f"{key} is not in the file")
-        return problems
+        own = set(map(unwrapped, self.live))
+        reshaped = [
+            f"{key} has shape {_shape(self.live[key])}, and {_shape(value)} in the file"
+            for key, value in self.values_from(source).items()
+            if _shape(value) != _shape(self.live[key])
+        ]
+        extra = [f"{name} is not in the model" for name in source.values if name not in own]
+        return reshaped + extra + [f"{key} is not in the file" for key in self.unfilled([(self, source)])]
 
     def load(self, source: Source) -> list[torch.Tensor]:
         """Returns the tensors that were filled."""
@@ -111,34 +123,37 @@ def match_modules(
     """
     sources, matches = _sources_in(saved), list[Match]()
     whole = [Target(name, module, may_lack) for name, module in modules.items()]
-    left = _assign([target for target in whole if _has_tensors(target.live)], sources, matches)
     absent = []
-    for target in left:
-        children = [
-            Target(f"{target.path}.{n}", child, may_lack) for n, child in target.module.named_children()
-        ]
-        named = [s for s in _unused(sources, matches) if words_of(s.label) == words_of(target.path)]
-        # The layers of a copy, such as an average, are no substitute for those of its own entry.
-        allowed = [s for s in sources if s.label == s.entry or not named or s.entry == named[0].entry]
-        before = len(matches)
-        _assign([child for child in children if _has_tensors(child.live)], allowed, matches)
-        filled = {identity_of(t.live[key]) for t, source in matches for key in t.values_from(source)}
-        is_complete = all(
-            identity_of(value) in filled or may_lack(f"{target.path}.{plain_name(key)}")
-            for key, value in target.live.items()
-        )
-        is_found, is_expected = len(matches) > before, bool(named) or target.path == "model"
-        if (is_found and not is_complete) or (is_expected and not is_found):
-            raise _misfit(target, named or sources)
-        absent += [] if is_complete else [target.path]
-    for entry in {source.entry for _, source in matches}:
-        used = [source for _, source in matches if source.entry == entry]
-        names = next(source.values for source in sources if source.label == entry)
-        if used[0].label != entry and (
-            rest := [n for n in names if all(s.label != f"{entry}.{n.partition('.')[0]}" for s in used)]
+    for target in _assign(whole, sources, matches, by_name=True):
+        if _assign([target], sources, matches, by_name=False) and not _assign_children(
+            target, sources, matches
         ):
-            raise UsageError(f"Its '{entry}' has {abbreviate(rest, 5)}, which no module takes. {_ADVICE}")
+            absent += [target.path] if target.unfilled(matches) else []
+    for entry in sources:
+        used = [source.label for _, source in matches if source.entry == entry.label]
+        if used and entry.label not in used:
+            rest = [name for name in entry.values if f"{entry.label}.{name.partition('.')[0]}" not in used]
+            if rest:
+                raise UsageError(
+                    f"Its '{entry.label}' has {abbreviate(rest, 5)}, which no module takes. {_ADVICE}"
+                )
     return matches, absent
+
+
+def _assign_children(target: Target, sources: list[Source], matches: list[Match]) -> bool:
+    """Returns whether they are in the file. Raises if only some are, or if the target has to be there."""
+    children = [
+        Target(f"{target.path}.{n}", part, target.may_lack) for n, part in target.module.named_children()
+    ]
+    named = [s for s in _unused(sources, matches) if words_of(s.label) == words_of(target.path)]
+    # The layers of a copy, such as an average, are no substitute for those of its own entry.
+    allowed = [s for s in sources if s.label == s.entry or not named or s.entry == named[0].entry]
+    before = len(matches)
+    _assign(_assign(children, allowed, matches, by_name=True), allowed, matches, by_name=False)
+    is_found, is_expected = len(matches) > before, bool(named) or target.path == "model"
+    if target.unfilled(matches) if is_found else is_expected:
+        raise _misfit(target, named or sources)
+    return is_found
 
 
 def _unused(sources: list[Source], matches: list[Match]) -> list[Source]:
@@ -148,32 +163,28 @@ def _unused(sources: list[Source], matches: list[Match]) -> list[Source]:
     return [source for source in sources if not any(overlaps(source, used) for _, used in matches)]
 
 
-def _assign(targets: list[Target], sources: list[Source], matches: list[Match]) -> list[Target]:
+def _assign(
+    targets: list[Target], sources: list[Source], matches: list[Match], by_name: bool
+) -> list[Target]:
     """Add to `matches`, and return the targets that are left."""
-    for by_name in (True, False):
-        left = []
-        for target in targets:
-            candidates = _unused(sources, matches)
-            if by_name:
-                candidates = [s for s in candidates if words_of(s.label) == words_of(target.path)]
-            elif any(s.label == s.entry and words_of(s.label) == words_of(target.path) for s in candidates):
-                # Its own weights do not fit as a whole. A copy that does, such as an average, is no substitute.
-                candidates = [s for s in candidates if words_of(s.entry) == words_of(target.path)]
-            fitting = [source for source in candidates if not target.problems(source)]
-            if len(fitting) > 1:
-                labels, name = (
-                    abbreviate([source.label for source in fitting]),
-                    target.path.rpartition(".")[2],
-                )
-                raise UsageError(
-                    f"Each of {labels} would fit self.{target.path}. Save the file with the right one as '{name}'."
-                )
-            if fitting:
-                matches.append((target, fitting[0]))
-            else:
-                left.append(target)
-        targets = left
-    return targets
+    left = []
+    for target in (target for target in targets if _has_tensors(target.live)):
+        candidates, words = _unused(sources, matches), words_of(target.path)
+        if by_name:
+            candidates = [s for s in candidates if words_of(s.label) == words]
+        elif any(words_of(s.entry) == words for s in candidates):  # As above, a copy is no substitute.
+            candidates = [s for s in candidates if words_of(s.entry) == words]
+        fitting = [source for source in candidates if not target.problems(source)]
+        if len(fitting) > 1:
+            raise UsageError(
+                f"Each of {abbreviate([source.label for source in fitting])} would fit self.{target.path}. "
+                f"Save the file with the right one as '{target.path.rpartition('.')[2]}'."
+            )
+        if fitting:
+            matches.append((target, fitting[0]))
+        else:
+            left.append(target)
+    return left
 
 
 def _misfit(target: Target, sources: list[Source]) -> UsageError:
