@@ -243,7 +243,7 @@ def test_a_fingerprint_is_stable_ignores_the_layout_and_notices_any_change():
 
 def test_a_save_computes_no_fingerprint_and_still_notices_one_written_element(monkeypatch):
     model = nn.Linear(1024, 512).requires_grad_(False)
-    parameters = frozen.FrozenParameters(Attributes({"model": model}), Peers(), ["frozen"])
+    parameters = frozen.FrozenParameters(Attributes({"model": model}, ("frozen",)), Peers())
     parameters.note_built(parameters.candidates())
     monkeypatch.delattr(frozen, "fingerprints_of")
     assert parameters.choose().keys() == parameters.choose().keys() == {"model.weight", "model.bias"}

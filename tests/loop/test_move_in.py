@@ -131,7 +131,7 @@ def test_two_ranks_go_on_as_one_would_and_survive_a_kill(moved, preload, changes
         pytest.skip("This torch is too old for fsdp.")
     preload(*IMPORTS)
     saved, final = script(7)
-    in_parts = {"optimizer": saved.optimizer, "step": saved.step}
+    in_parts = {"optimizer": saved.optimizer, "step": saved.step, "best_val_loss": 0.5}
     for name, layer in (("encoder", 0), ("head", 2)):
         in_parts[name] = {key: saved.model[f"{layer}.{key}"] for key in ("weight", "bias")}
     calm, killed = (moved(content, batch_size=2, **changes) for content in (moving.nanogpt(saved), in_parts))

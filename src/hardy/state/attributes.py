@@ -93,10 +93,10 @@ class Attributes:
     def __init__(
         self, namespace: dict[str, Any], exclude: tuple[str, ...] = (), managed: Sequence[object] = ()
     ) -> None:
-        self.namespace, self.managed, self._exclude = namespace, managed, exclude
+        self.namespace, self.managed, self.exclude = namespace, managed, exclude
 
     def is_excluded(self, name: str) -> bool:
-        return any(name == prefix or name.startswith(f"{prefix}.") for prefix in self._exclude)
+        return any(name == prefix or name.startswith(f"{prefix}.") for prefix in self.exclude)
 
     def names(self) -> set[str]:
         """All that `exclude` can name."""

@@ -47,15 +47,15 @@ class _AsBuilt:
 class FrozenParameters:
     """A parameter is left out while it needs no gradient, and has the bits with which it was built."""
 
-    def __init__(self, attributes: Attributes, peers: Peers, exclude: Collection[str]) -> None:
-        self._attributes, self._peers, self._is_asked_for = attributes, peers, FROZEN in exclude
+    def __init__(self, attributes: Attributes, peers: Peers) -> None:
+        self._attributes, self._peers = attributes, peers
         self._as_built: dict[str, _AsBuilt] = {}
         self._left_out: LeftOut = None
 
     @property
     def is_on(self) -> bool:
         """If the trainer has an attribute of that name, the setting means that attribute."""
-        return self._is_asked_for and FROZEN not in self._attributes.namespace
+        return FROZEN in self._attributes.exclude and FROZEN not in self._attributes.namespace
 
     def candidates(self) -> dict[str, nn.Parameter]:
         return {

@@ -99,7 +99,7 @@ class StateRegistry:
             MetricsEntry(context, attributes, saves_metrics),
             WeightCheck(attributes),
         )
-        self.frozen = FrozenParameters(attributes, context.peers, context.settings.checkpoint.exclude)
+        self.frozen = FrozenParameters(attributes, context.peers)
         self.swapped = SwappedWeights(attributes, lock)
         self._manual = ManualEntry(attributes) if is_manual else None
         optimizer_states = [OptimizerState(optimizer) for optimizer in optimizers]
