@@ -206,7 +206,7 @@ class Trainer:
         self.__check_ready()
         with exit_on_error():
             job = PredictionJob(
-                self._hardy_predict_spec,
+                self._hardy_spec,
                 os.fspath(output),
                 _location(checkpoint),
                 self.__has_model,
@@ -374,11 +374,6 @@ class Trainer:
             hooks=dict(spec.hooks) | hooks,
             bind_callback=partial(bind_callback, self, "test"),
         )
-
-    def _hardy_predict_spec(
-        self, context: RunContext, strategy: Strategy, saved_layout: Layout | None
-    ) -> TrainerSpec:
-        return self._hardy_spec(context, strategy, saved_layout)
 
     def _hardy_view(self) -> TrainerView:
         return self.__view

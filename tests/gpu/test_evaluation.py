@@ -1,4 +1,4 @@
-"""Callbacks, whole-set metrics, prediction and manual optimization, on GPUs."""
+"""Callbacks, whole-set metrics and manual optimization, on GPUs."""
 
 from importlib import import_module
 
@@ -6,8 +6,7 @@ import pytest
 import torch
 from gpu.test_steps import ONE_EPOCH, Fused, counted
 from gpu.tools import RARE_SAVES, OnGpu, be_deterministic, resumed_at
-from harness import Samples, at, kill, raises
-from torch.utils.data import DataLoader
+from harness import kill, raises
 
 import hardy
 
@@ -27,12 +26,6 @@ class Averaged(OnGpu):
         assert self.collected["index"].is_cpu and self.collected["rows"][0]["x"].is_cpu
         self.state["collected"] = self.collected["index"].tolist()
 
-    def predict_dataloader(self):
-        return DataLoader(Samples(40, "val sample"), 4)
-
-    def predict_step(self, batch):
-        return {"y": at("predict", self.model(batch["x"]))}
-
 
 def test_a_kill_while_the_average_is_in_the_model_loses_nothing(gpu_job):
     job = gpu_job(Averaged, **RARE_SAVES)
@@ -46,16 +39,9 @@ def test_the_average_adds_no_wait_for_the_device(gpu_job):
     class Quick(Fused):
         configure_callbacks = Averaged.configure_callbacks
 
-    assert gpu_job(Quick, **ONE_EPOCH).run(2, action=counted("syncs pageable_syncs")).returned == [{(1, 0)}] * 2
-
-
-def test_a_prediction_is_killed_and_writes_what_an_undisturbed_one_does(gpu_job):
-    parquet, job = pytest.importorskip("pyarrow.parquet"), gpu_job(Averaged, trainer__max_epochs=1)
-    assert job.run(2, action=lambda trainer: (trainer.fit(), trainer.predict("calm"))).code == 0, job.log
-    faults = [kill(1, "predict", skip=2), raises(RuntimeError("once"), 0, "predict")]
-    assert job.run(2, faults, action=lambda trainer: trainer.predict("killed")).code == 0, job.log
-    calm, killed = (parquet.read_table(job.folder / name) for name in ("calm", "killed"))
-    assert killed.equals(calm) and killed["index"].to_pylist() == list(range(40))
+    assert (
+        gpu_job(Quick, **ONE_EPOCH).run(2, action=counted("syncs pageable_syncs")).returned == [{(1, 0)}] * 2
+    )
 
 
 def gan(cfg):

@@ -18,7 +18,7 @@ from hardy.integrations.lightning import LightningTrainer
 class GAN(L.LightningModule):
     """With `every`, the generator's gradients add up over so many batches."""
 
-    def __init__(self, draws=True, every=1, validates=True):
+    def __init__(self, draws=True, every=1):
         super().__init__()
         self.automatic_optimization, self.draws, self.every = False, draws, every
         torch.manual_seed(0)
@@ -122,11 +122,11 @@ def under_hardy(cfg):
         GAN(**cfg.get("module", {})),
         train_dataloaders=DataLoader(real(cfg.get("size", 40)), cfg.get("batch_size", 4)),
         val_dataloaders=DataLoader(real(8), 4),
-        callbacks=[Tracker(), *cfg.get("more", [])],
+        callbacks=[Tracker()],
     )
 
 
-def under_lightning(cfg):
+def under_lightning(cfg, *callbacks):
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     own = Subset(real(40), [index for index in range(40) if index // 4 % ranks == rank])
     trainer = L.Trainer(
@@ -135,11 +135,11 @@ def under_lightning(cfg):
         strategy=DDPStrategy(find_unused_parameters=True) if ranks > 1 else "auto",
         use_distributed_sampler=False,
         logger=False,
-        enable_checkpointing=False,
+        enable_checkpointing=bool(callbacks),
         enable_progress_bar=False,
         enable_model_summary=False,
         num_sanity_val_steps=0,
-        callbacks=[Tracker()],
+        callbacks=[Tracker(), *callbacks],
         **{key: value for key, value in cfg["trainer"].items() if key in ("max_epochs", "precision")},
     )
     trainer.fit(GAN(**cfg.get("module", {})), DataLoader(own, 4), DataLoader(real(8), 4))

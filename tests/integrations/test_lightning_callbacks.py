@@ -197,3 +197,27 @@ def test_test_and_predict_give_lightnings_values(warm_jobs, strategy):
     table = import_module("pyarrow.parquet").read_table(job.folder / "predicted").to_pydict()
     torch.testing.assert_close(torch.tensor(table["prediction_0"]), logits)
     assert table["prediction_1"] == numbers.tolist() and table["index"] == list(range(31))
+
+
+def test_lightnings_checkpoint_goes_on_with_its_average_its_patience_and_what_the_module_added(warm_jobs):
+    def by_both(cfg):
+        modules, callbacks = parts()
+
+        def given():
+            return [
+                callbacks.EMAWeightAveraging(decay=0.8),
+                callbacks.EarlyStopping("val_loss", 10.0, patience=3),
+            ]
+
+        saving = callbacks.ModelCheckpoint("ckpt", "{epoch}", save_top_k=-1)
+        theirs, _ = modules.under_lightning(cfg, callbacks=[*given(), saving], enable_checkpointing=True)
+        cfg["trainer"]["resume_from"] = "ckpt/epoch=1.ckpt"
+        ours = modules.LightningTrainer(cfg, modules.Rich(), modules.Points(), callbacks=given())
+        ours.fit()
+        return [(module.state_dict(), module.epochs_seen) for module in (ours.model, theirs)]
+
+    job = warm_jobs(as_given, CFG, trainer__max_epochs=9)
+    outcome = job.run(action=by_both)
+    assert outcome.code == 0, job.log
+    torch.testing.assert_close(*outcome.returned[0], rtol=0, atol=0)
+    assert outcome.returned[0][0][1] == 4

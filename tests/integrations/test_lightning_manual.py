@@ -1,5 +1,6 @@
 """Manual optimization: as under Lightning's own Trainer, and exact after faults between its updates."""
 
+import re
 from importlib import import_module
 
 import pytest
@@ -114,3 +115,28 @@ def test_what_cannot_go_with_manual_optimization_is_refused_by_name(warm_jobs):
     job.attempt(2, [kill(1, "critic", step=2)])
     assert job.run(1).code == 2 and "or a batch_size of 8" in job.log
     assert job.run(1, batch_size=8, trainer__allow_changes=["batch_size"]).code == 0, job.log
+
+
+@pytest.mark.parametrize("batches", [13, 20], ids=["within an epoch", "at an epoch's end"])
+def test_lightnings_checkpoint_goes_on_with_its_callbacks_and_schedulers(warm_jobs, batches):
+    def by_both(cfg):
+        module = import_module("integrations.gan")
+        when = {"every_n_epochs": 2} if batches == 20 else {"every_n_train_steps": 2 * batches}
+        saving = module.L.pytorch.callbacks.ModelCheckpoint("ckpt", "{step}", save_top_k=-1, **when)
+        theirs = module.under_lightning(cfg, saving)
+        theirs.lightning_module.trainer = theirs
+        cfg["trainer"]["resume_from"] = f"ckpt/step={2 * batches}.ckpt"
+        return by_hardy(cfg), module.summary(theirs.lightning_module)
+
+    job = warm_jobs(lambda cfg: cfg, CFG, module__draws=False)
+    outcome = job.run(action=by_both)
+    assert outcome.code == 0, job.log
+    ours, theirs = outcome.returned[0]
+    calls = ours.pop("calls")
+    assert calls == theirs.pop("calls")[-len(calls) :] and calls[0] == (
+        "step",
+        *divmod(batches, 10),
+        2 * batches,
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert re.search("Taken: .*lr_schedulers.*callbacks.Tracker", job.log)

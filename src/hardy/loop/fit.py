@@ -74,10 +74,11 @@ def fit(make_spec: MakeSpec, start_up: StartUp, session: Session) -> Result:
     built = build(
         spec, context, session.lock, strategy, sources, saved_layout=plan.layout, is_new_run=plan.is_new_run
     )
-    if context.settings.checkpoint.monitor and not built.val_sources:
-        raise StopTraining(
-            UsageError("trainer.checkpoint.monitor needs a validation: define val_dataloader().")
-        )
+    for section in ("checkpoint", "early_stopping"):
+        if getattr(context.settings, section).monitor and not built.val_sources:
+            raise StopTraining(
+                UsageError(f"trainer.{section}.monitor needs a validation: define val_dataloader().")
+            )
     restorer = Restorer(
         context, built.state, built.meta, built.train_source, session.config.flat, recorded_skips.after_load
     )

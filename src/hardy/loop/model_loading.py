@@ -39,11 +39,12 @@ def load_model(
     if keep_model:
         weights_from = f"the trainer's model, at step {context.progress.step} of {run_dir}"
     else:
-        weights_from = _restore(built, session.config.flat, checkpoint, context, strategy, run_dir)
+        weights_from = _restore(spec, built, session.config.flat, checkpoint, context, strategy, run_dir)
     return Loaded(**vars(built), weights_from=weights_from)
 
 
 def _restore(
+    spec: TrainerSpec,
     built: Built,
     config: Mapping[str, Any],
     checkpoint: str | None,
@@ -59,7 +60,7 @@ def _restore(
         has_own = peers.broadcast("has own", any(name.step for name in Catalog(run_dir).list().usable))
         location = settings.run_dir if has_own else settings.resume_from
     if location is not None:
-        return restorer.from_other_run(location, which or "latest")
+        return restorer.from_other_run(location, which or "latest", spec.adopt)
     restorer.from_start()
     strategy.sync_initial_state(built.state.attributes)
     if not settings.init_from:

@@ -320,6 +320,8 @@ class Restorer:
         progress = self._progress
         if not is_own and progress.stale_validations >= (self._settings.early_stopping.patience or math.inf):
             progress.stale_validations = 0  # The other run stopped early. This one gets its own chance.
+        if changes.keys() & {"trainer.early_stopping.monitor", "trainer.early_stopping.mode"}:
+            progress.patience_value, progress.stale_validations = None, 0
         if changes.keys() & {"trainer.checkpoint.monitor", "trainer.checkpoint.mode"}:
             progress.forget_best()
         elif not is_own and self._source is not None and progress.best_step not in (None, progress.step):

@@ -20,6 +20,7 @@ def unused_settings(settings: Settings, layout: Layout, names: set[str], validat
         and not checkpoint.monitor,
         "early_stopping.min_delta has no effect without a patience": stopping.min_delta
         and not stopping.patience,
+        "early_stopping.monitor has no effect without a patience": stopping.monitor and not stopping.patience,
         "faults.split_on_oom has no effect on a stream or with replace_dropped": settings.faults.split_on_oom
         and cannot_split,
         "shard_size has no effect without trainer.strategy=fsdp": settings.shard_size

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from hardy.distributed.peers import Peers
 from hardy.distributed.placement import find_placement
 from hardy.errors import UsageError
 from hardy.faults.classification import is_faulty_gpu
+from hardy.integrations.lightning.adoption import adopt
 from hardy.integrations.lightning.callback_state import Saved, register
 from hardy.integrations.lightning.callbacks import sort_callbacks, with_settings
 from hardy.integrations.lightning.checks import manual_problems, refuse_unsupported, require_methods
@@ -458,6 +460,7 @@ class LightningTrainer(Trainer):
             spec,
             hooks=hooks,
             train_dataloader=spec.train_dataloader if trains else None,
+            adopt=partial(adopt, self, lightning, vars(self).get("checkpoint_hooks")),
             is_lightning=True,
             is_manual=lightning.manual is not None,
             validation_needs=_validation_needs([self.model, *lightning.callbacks], f"on_{word}_epoch_end"),
