@@ -4,8 +4,10 @@ import json
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import torch
+from compatibility import program_v3
 from compatibility.program_v1 import CONFIG, Program
 
 from hardy import compat, fsdp_compat
@@ -45,3 +47,35 @@ def test_a_stored_sharded_run_resumes_as_if_it_had_never_stopped(jobs):
     assert main(["verify", stored.run_dir]) == 0
     torch.testing.assert_close(stored.run(2).tensors, whole.run(2).tensors, rtol=1e-4, atol=1e-5)
     assert [event["step"] for event in stored.events("start")] == [0, 4]
+
+
+def copy_of(name, jobs, **changes):
+    job = jobs(program_v3.Program, program_v3.CONFIG, **changes)
+    shutil.copytree(Path(__file__).with_name(name), job.run_dir)
+    return job
+
+
+@pytest.mark.parametrize(
+    ("name", "strategy", "ranks", "step"), [("run_v3", "ddp", 1, 18), ("run_v3_sharded", "fsdp", 2, 10)]
+)
+def test_a_stored_run_with_callbacks_and_a_frozen_base_resumes(jobs, name, strategy, ranks, step):
+    if strategy == "fsdp" and fsdp_compat.OLDEST > compat.VERSION:
+        strategy = "ddp"  # It opens there too.
+    stored = copy_of(name, jobs, trainer__strategy=strategy)
+    assert main(["verify", stored.run_dir]) == 0
+    resumed = stored.run(ranks)
+    whole = jobs(program_v3.Program, program_v3.CONFIG, trainer__strategy=strategy).run(ranks)
+    assert [event["step"] for event in stored.events("start")] == [0, step]
+    torch.testing.assert_close(resumed.tensors, whole.tensors, rtol=1e-4, atol=1e-5)
+    assert resumed.result["metrics"] == pytest.approx(whole.result["metrics"], rel=1e-3)  # Of the average.
+    assert resumed.state["callbacks.Epochs"] == {"seen": [0, 1, 2, 3]}
+
+
+def test_a_stored_prediction_goes_on(jobs):
+    job = copy_of("run_v3", jobs)
+    outcome = job.run(
+        action=lambda trainer: [trainer.predict(f"{job.run_dir}/{n}") for n in ("predicted", "anew")]
+    )
+    assert outcome.code == 0 and "from sample 12 of 24" in job.log, job.log
+    resumed, anew = (pq.read_table(f"{job.run_dir}/{name}").to_pydict() for name in ("predicted", "anew"))
+    assert resumed["index"] == list(range(24)) and resumed["y"] == pytest.approx(anew["y"], abs=1e-5)
