@@ -73,13 +73,13 @@ def test_a_teacher_is_taken_by_its_name_and_the_student_is_the_model(moved):
 
 class Averaged(Ported):
     def configure_callbacks(self):
-        return [import_module("hardy.ema").EMA(0.9)]
+        self.average = hardy.EMA(0.9)
+        return self.average
 
 
 def test_the_ema_callback_takes_the_files_average(moved):
-    outcome = moved(moving.timm(script(10)[0]), Averaged).run(action=lambda trainer: (
-        trainer.fit(), vars(trainer)["_hardy_callbacks"]["EMA"].state_dict()
-    )[1])  # fmt: skip
+    job = moved(moving.timm(script(10)[0]), Averaged)
+    outcome = job.run(action=lambda trainer: trainer.fit() and trainer.average.state_dict())
     torch.testing.assert_close(outcome.returned[0], dict(script(20)[0].teacher))
 
 
