@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
+from hardy.config.changes import FROZEN
 from hardy.config.settings import Settings, ValidationSettings
 from hardy.data.batch import Layout, Unit
 from hardy.text import abbreviate
@@ -19,6 +20,7 @@ def unused_settings(settings: Settings, layout: Layout, names: set[str], validat
         and not checkpoint.monitor,
         "early_stopping.min_delta has no effect without a patience": stopping.min_delta
         and not stopping.patience,
+        "early_stopping.monitor has no effect without a patience": stopping.monitor and not stopping.patience,
         "faults.split_on_oom has no effect on a stream or with replace_dropped": settings.faults.split_on_oom
         and cannot_split,
         "shard_size has no effect without trainer.strategy=fsdp": settings.shard_size
@@ -29,7 +31,7 @@ def unused_settings(settings: Settings, layout: Layout, names: set[str], validat
     }
     yield from (f"WARNING: trainer.{why}." for why, applies in unused.items() if applies)
     for name in checkpoint.exclude:
-        if not any(f"{other}.".startswith(f"{name}.") for other in names):
+        if name != FROZEN and not any(f"{other}.".startswith(f"{name}.") for other in names):
             yield f"WARNING: '{name}' in trainer.checkpoint.exclude matches nothing. {_advise(name, sorted(names))}"
 
 
