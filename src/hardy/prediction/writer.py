@@ -12,6 +12,7 @@ from hardy.checkpoint.storage_errors import explain_storage_error, retry_io
 from hardy.loop.owned_run import OwnedRun
 from hardy.prediction.columns import concatenate
 from hardy.prediction.gathering import gather_tables
+from hardy.prediction.held_rows import HeldRows
 from hardy.prediction.parts import Footer, join_rows, write_part
 from hardy.progress import Phase
 from hardy.rundir.ownership import ClaimLost
@@ -30,7 +31,7 @@ class PartWriter:
         self.last = last
         """Of the part that was closed last."""
         self._run, self._context, self._output, self._group = run, run.context, output, group
-        self._tables: list[pa.Table] = []
+        self._rows = HeldRows()
         self._steps, self._bytes, self._step_bytes = 0, 0, 0.0
         """The bytes are those of all ranks, judging by this one's."""
         self._began = time.monotonic()
@@ -41,7 +42,8 @@ class PartWriter:
     def add(self, tables: list[pa.Table], steps: int) -> None:
         """Take this rank's rows of some steps."""
         self._steps += steps
-        self._tables += tables
+        for table in tables:
+            self._rows.add(table)
         size = self._context.peers.size * sum(
             t.get_total_buffer_size() + _BYTES_PER_COLUMN * t.num_columns for t in tables
         )
@@ -75,7 +77,7 @@ class PartWriter:
         """Start writing all rows so far."""
         peers, progress = self._context.peers, self._context.progress
         self.wait()
-        tables, self._tables, self._bytes, self._steps = self._tables, [], 0, 0
+        tables, self._bytes, self._steps = self._rows.take(), 0, 0
         own = peers.run_on_all("types", lambda: concatenate(tables) if tables else None)
         tables = gather_tables(own, peers, self._group)
         self.last = replace(
