@@ -1,6 +1,7 @@
 """A callback that records a few steps with `torch.profiler`."""
 
 import gzip
+import inspect
 import shutil
 import tempfile
 from collections.abc import Collection
@@ -33,6 +34,10 @@ class Profiler(Callback):
             raise UsageError(f"A Profiler needs a start from 0 and steps from 1, not {start} and {steps}.")
         if taken := options.keys() & {"schedule", "on_trace_ready"}:
             raise UsageError(f"Profiler sets '{min(taken)}' itself. Choose the steps with start= and steps=.")
+        if unknown := options.keys() - inspect.signature(profiler.profile).parameters.keys():
+            raise UsageError(
+                f"torch.profiler.profile has no option '{min(unknown)}', which Profiler was given."
+            )
         self._start, self._steps, self._ranks, self._options = start, steps, ranks, options
         self._profile: profiler.profile | None = None
         self._is_done, self._recorded = False, 0

@@ -44,6 +44,8 @@ class Progress:
     unjudged: str | None = None
     """Set between a validation and acting on its metrics: `scheduled`, or `last` for the one at the end."""
     ended: bool = False
+    end_changed_weights: bool = False
+    """Whether `on_fit_end` did, so that a run which is made longer does not go on from the trained ones."""
 
     metrics: dict[str, float] = field(default_factory=dict)
     validation_lost: int = 0

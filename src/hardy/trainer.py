@@ -409,7 +409,8 @@ class Trainer:
     def __sized(self, name: str) -> TrainerView:
         if not self.__view.has_data:
             raise Failed(
-                f"self.{name} is known only after train_dataloader(). Use it in configure_optimizers() or later."
+                f"self.{name} is known only after train_dataloader(). Use it in configure_optimizers() or later. "
+                "A job that only predicts calls neither."
             )
         return self.__view
 

@@ -153,6 +153,11 @@ def test_pdb_stops_in_the_users_code_with_the_culprit(desk, flaw, typed, shown):
     assert f"(Pdb) {shown}" in desk.replay("--pdb", typed=f"{typed}\nq\n").log
 
 
+def test_the_default_is_the_step_that_quarantined_a_sample_and_not_a_later_epochs(desk):
+    desk.train("nan=[13]", "trainer.max_epochs=3")
+    assert at_fault(desk.replay()) == [13]
+
+
 def test_a_damaged_checkpoint_is_passed_over_and_left_as_it_is(desk):
     desk.train(*EVERY_CHECKPOINT)
     for file in desk.run.glob("checkpoints/step-00000003*/*.safetensors"):

@@ -1,5 +1,6 @@
 """Lightning's callbacks, `test` and `predict`, against Lightning's own Trainer."""
 
+import copy
 from importlib import import_module
 from pathlib import Path
 
@@ -221,3 +222,60 @@ def test_lightnings_checkpoint_goes_on_with_its_average_its_patience_and_what_th
     assert outcome.code == 0, job.log
     torch.testing.assert_close(*outcome.returned[0], rtol=0, atol=0)
     assert outcome.returned[0][0][1] == 4
+
+
+def averaging(saves):
+    """A callback in the style of timm's: it makes its copy in `on_fit_start`."""
+
+    def make(cfg):
+        modules, callbacks = parts()
+
+        class Average(callbacks.Callback):
+            def on_fit_start(self, trainer, module):
+                self.copy = copy.deepcopy(module.last)
+                if hasattr(self, "loaded"):
+                    self.copy.load_state_dict(self.loaded)
+
+            def on_train_batch_end(self, trainer, module, *_):
+                self.copy.weight.detach().lerp_(module.last.weight.detach(), 0.1)
+
+            def on_train_end(self, trainer, module):
+                module.last.load_state_dict(self.copy.state_dict())
+
+        class Saving(Average):
+            def on_save_checkpoint(self, trainer, module, checkpoint):
+                checkpoint["copy"] = self.copy.state_dict()
+
+            def on_load_checkpoint(self, trainer, module, checkpoint):
+                self.loaded = checkpoint["copy"]
+
+        callback = Saving() if saves else Average()
+        return modules.LightningTrainer(
+            cfg, modules.Rich(schedule="bare"), modules.Points(), callbacks=callback
+        )
+
+    return make
+
+
+def test_a_callback_may_save_what_it_makes_in_on_fit_start_and_is_warned_of_if_it_does_not(warm_jobs):
+    calm, job, forgetful = (
+        warm_jobs(averaging(saves), CFG, trainer__checkpoint__every_steps=4) for saves in (1, 1, 0)
+    )
+    assert job.run(1, [kill(step=9)]).state == calm.run().state and "Saving.copy" not in job.log
+    assert forgetful.run().code == 0 and "Average.copy has changed during training" in forgetful.log
+    assert job.run(trainer__max_epochs=4).result["inexact_from"] == 36
+    assert "a hook changed the weights when this run finished" in job.log
+
+
+@pytest.mark.parametrize("monitor", ["train_loss", "train_loss_epoch", "train_acc"])
+def test_a_monitored_training_metric_has_the_epochs_value(warm_jobs, monitor):
+    def by_both(cfg):
+        modules, callbacks = parts()
+        ours, theirs = (callbacks.ModelCheckpoint("ckpt", monitor=monitor, mode="max") for _ in range(2))
+        result = modules.LightningTrainer(cfg, modules.Rich(), modules.Points(), callbacks=ours).fit()
+        modules.under_lightning(cfg, callbacks=[theirs], enable_checkpointing=True)
+        return result.best_value, float(theirs.best_model_score)
+
+    outcome = warm_jobs(as_given, CFG).run(action=by_both)
+    assert outcome.code == 0, outcome.log
+    assert outcome.returned[0][0] == pytest.approx(outcome.returned[0][1])

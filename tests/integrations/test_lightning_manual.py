@@ -117,11 +117,18 @@ def test_what_cannot_go_with_manual_optimization_is_refused_by_name(warm_jobs):
     assert job.run(1, batch_size=8, trainer__allow_changes=["batch_size"]).code == 0, job.log
 
 
-@pytest.mark.parametrize("batches", [13, 20], ids=["within an epoch", "at an epoch's end"])
-def test_lightnings_checkpoint_goes_on_with_its_callbacks_and_schedulers(warm_jobs, batches):
+@pytest.mark.parametrize(
+    ("batches", "when"),
+    [
+        (13, {"every_n_train_steps": 26}),
+        (20, {"every_n_epochs": 2}),
+        (20, {"every_n_epochs": 2, "save_on_train_epoch_end": False}),
+    ],
+    ids=["within an epoch", "at an epoch's end", "before an epoch's last hook"],
+)
+def test_lightnings_checkpoint_goes_on_with_its_callbacks_and_schedulers(warm_jobs, batches, when):
     def by_both(cfg):
         module = import_module("integrations.gan")
-        when = {"every_n_epochs": 2} if batches == 20 else {"every_n_train_steps": 2 * batches}
         saving = module.L.pytorch.callbacks.ModelCheckpoint("ckpt", "{step}", save_top_k=-1, **when)
         theirs = module.under_lightning(cfg, saving)
         theirs.lightning_module.trainer = theirs

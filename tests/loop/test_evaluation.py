@@ -7,9 +7,9 @@ from harness.toy import Net, Samples, Toy
 from sklearn.metrics import roc_auc_score
 from torch.utils.data import DataLoader, IterableDataset
 
-from hardy import fsdp_compat
+from hardy import compat, fsdp_compat
 
-SHARDED = pytest.mark.skipif(torch.__version__ < fsdp_compat.OLDEST, reason="FSDP needs a newer torch")
+SHARDED = pytest.mark.skipif(fsdp_compat.OLDEST > compat.VERSION, reason="FSDP needs a newer torch")
 HELD_OUT = [{"x": torch.full([2, 4], i / 9).sin(), "y": torch.tensor(i / 9), "index": i} for i in range(29)]
 
 
@@ -198,3 +198,15 @@ def test_a_step_that_fails_in_another_mode_leaves_the_modes_and_frozen_layers_as
         kill(1, "switched", step=5),
     ]
     assert jobs(Switching).run(2, faults).state == jobs(Switching).run(2).state
+
+
+def test_early_stopping_watches_a_metric_of_its_own_and_says_so(jobs):
+    class Falling(Toy):
+        def on_validation_end(self, metrics):
+            self.log("score", -self.epoch)
+
+    stopping = {"monitor": "val/score", "mode": "max", "patience": 2}
+    job = jobs(Falling, trainer__max_epochs=9, trainer__early_stopping=stopping)
+    result = job.run().result
+    assert result["step"] == 39 and result["best_value"] == min(job.metric("val/loss").values())
+    assert "early: val/score has not risen in 2 validation(s)" in job.log

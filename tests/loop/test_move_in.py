@@ -348,3 +348,33 @@ def test_every_kind_of_lightning_checkpoint_goes_on_to_lightnings_weights(warm_j
     assert len(continued) >= 3 and "WARNING" not in outcome.log, outcome.log
     for weights in continued:
         assert_same(weights, expected)
+
+
+class Head(Ported):
+    def configure_model(self):
+        model = net()
+        model[0].requires_grad_(False)
+        return model
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.model[2].parameters(), 0.1)
+
+
+def test_a_part_that_checkpoints_leave_out_must_not_come_from_the_file_alone(moved):
+    weights = net().state_dict()
+    job = moved({"model": weights, "step": 5}, Head, **{"trainer.checkpoint.exclude": ["model.0"]})
+    assert job.run().code == 2 and "other values for self.model.0.weight" in job.log
+    outcome = job.run(faults=[kill(step=8)], **{"trainer.init_from": str(job.file)})
+    assert torch.equal(outcome.tensors["0.weight"], weights["0.weight"])
+    assert "'step' is taken as the number of finished steps" in job.log
+
+
+def test_a_file_may_lack_frozen_parameters_that_checkpoints_leave_out_too(moved):
+    head = {name: tensor for name, tensor in net().state_dict().items() if name.startswith("2.")}
+    job = moved({"model": head, "step": 20}, Head)
+    assert job.run().code == 2 and "0.weight is not in the file" in job.log
+    outcome = job.run(**{"trainer.checkpoint.exclude": ["frozen"]})
+    assert (
+        torch.equal(outcome.tensors["2.weight"], head["2.weight"])
+        and "lacks the frozen model.0.weight" in job.log
+    )

@@ -14,13 +14,14 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
 
 import hardy
-from hardy import fsdp_compat
+from hardy import compat, fsdp_compat
+from hardy.cli import main
 
 STRATEGIES = [
     "ddp",
     pytest.param(
         "fsdp",
-        marks=pytest.mark.skipif(torch.__version__ < fsdp_compat.OLDEST, reason="FSDP needs a newer torch"),
+        marks=pytest.mark.skipif(fsdp_compat.OLDEST > compat.VERSION, reason="FSDP needs a newer torch"),
     ),
 ]
 
@@ -105,6 +106,7 @@ class Unbound(hardy.Callback):
         (Unbound, 2, ["Unbound.on_epoch_end(self, trainer)"]),
         (lambda: [hardy.EMA(), hardy.EMA(0.9, name="Fast")], 2, ["Set validate=False"]),
         (lambda: [hardy.EMA(999)], 2, ["between 0 and 1"]),
+        (lambda: hardy.Profiler(with_stak=True), 2, ["no option 'with_stak'"]),
     ],
 )
 def test_mistakes_with_callbacks_are_named(jobs, make, code, said):
@@ -173,7 +175,7 @@ def test_faults_while_the_average_is_in_the_model_lose_nothing(jobs, strategy):
     assert again.returned[0]["val/loss"] == pytest.approx(job.metric("val/loss")[3 * epoch], 1e-6)
 
 
-@pytest.mark.skipif(torch.__version__ < fsdp_compat.OLDEST, reason="FSDP needs a newer torch")
+@pytest.mark.skipif(fsdp_compat.OLDEST > compat.VERSION, reason="FSDP needs a newer torch")
 def test_an_average_from_ddp_goes_on_sharded(jobs):
     def average(trainer):
         trainer.fit()
@@ -234,3 +236,24 @@ def test_a_profile_is_written_once_though_its_window_is_interrupted(jobs, undist
     events = json.loads(gzip.decompress(files[1].read_bytes()))["traceEvents"]
     assert sum(event.get("name") == "Optimizer.step#AdamW.step" for event in events) == 4
     assert job.log.count("Profiled 4 step(s)") == 2
+
+
+def test_a_test_serves_hooks_that_read_validations_names_and_an_unused_average_is_mentioned(jobs, capfd):
+    class Tested(with_callbacks(lambda: [Noting(), hardy.EMA(0.5)])):
+        test_dataloader = Toy.val_dataloader
+
+    job = jobs(Tested, trainer__max_epochs=1)
+    metrics = job.run(action=lambda trainer: trainer.fit() and trainer.test()).returned[0]
+    assert metrics["test/doubled"] == 2 * metrics["test/loss"]
+    job.trainer = Toy
+    assert job.run(action=lambda trainer: trainer.validate()).code == 0 and "lacks callbacks.EMA" in job.log
+    assert main(["export", job.run_dir, "-o", str(job.folder / "model.pt")]) == 0
+    assert "--attribute callbacks.EMA" in capfd.readouterr().err
+
+
+def test_a_crash_that_has_unwound_the_validation_still_saves_the_trained_weights(jobs):
+    """The swap is undone on the way out, before the rescue looks at the weights."""
+    broken = RuntimeError("Connection closed by peer [127.0.0.1]")
+    job = jobs(Averaged, trainer__checkpoint__every_steps=100)
+    assert job.run(1, [raises(broken, place="validation", step=13)]).state == jobs(Averaged).run().state
+    assert [event["step"] for event in job.events("start")] == [0, 13]

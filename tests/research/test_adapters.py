@@ -60,3 +60,20 @@ def test_an_adapters_checkpoints_are_small_and_survive_kills(jobs, job, tmp_path
     assert small.run(ranks, [kill(ranks - 1, step=3), kill(0, step=5)]).states == whole.run(ranks).states
     assert size_of(small.checkpoints[-1]) < 100_000 < 25_000_000 < size_of(whole.checkpoints[-1])
     assert "checkpoint.exclude=[frozen]" in whole.log and "checkpoint.exclude" not in small.log
+
+
+def test_an_adapter_as_peft_saves_it_is_moved_in(jobs, tmp_path):
+    base, file = str(tmp_path / "base"), str(tmp_path / "last.pt")
+    changes = {"base": base, "width": 8, "trainer.checkpoint.exclude": ["frozen"]}
+
+    def train_and_save(trainer):
+        import peft
+
+        gpt2(8).save_pretrained(base)
+        trainer.fit()
+        adapter = peft.get_peft_model_state_dict(trainer.model)
+        torch.save({"model": adapter, "optimizer": trainer.optimizers[0].state_dict(), "step": 3}, file)
+
+    assert jobs(Lora, CFG, **changes, trainer__max_steps=3).run(action=train_and_save).code == 0
+    moved = jobs(Lora, CFG, **changes, trainer__resume_from=file).run()
+    torch.testing.assert_close(moved.tensors, jobs(Lora, CFG, **changes).run().tensors, rtol=0, atol=0)

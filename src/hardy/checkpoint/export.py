@@ -1,5 +1,6 @@
 """Writing one attribute of a checkpoint as a plain state_dict."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ def export(source: Folder, attribute: str, target: Folder) -> tuple[int, int]:
             "Load it with strict=False, into a model that has them."
         )
     tree = _select(checkpoint, attribute)
+    for name in sorted(averages_in(checkpoint.manifest.state["attributes"])) if attribute == "model" else ():
+        say(f"These are the trained weights. For their average, add: --attribute {name}")
     if target.name.endswith(".safetensors"):
         _write_safetensors(checkpoint, tree, target)
     else:
@@ -35,6 +38,13 @@ def export(source: Folder, attribute: str, target: Folder) -> tuple[int, int]:
             except RuntimeError as error:  # After a failed write, torch trips over its own zip writer.
                 raise error.__context__ or error from None
     return checkpoint.manifest.step, len(tree)
+
+
+def averages_in(attributes: Mapping[str, Any]) -> set[str]:
+    """The callbacks whose saved state has the names of the model's."""
+    weights = _by_name(attributes.get("model")).keys()
+    states = {name: _by_name(state) for name, state in attributes.items() if name.startswith("callbacks.")}
+    return {name for name, state in states.items() if state and state.keys() <= weights}
 
 
 def _select(checkpoint: Checkpoint, attribute: str) -> dict[str, Any]:

@@ -37,6 +37,7 @@ class ControlChannel:
                 announced.add(missing)
                 say(
                     f"Rank {place.rank} of {place.world_size}, started by {place.launcher}, is waiting for {missing}."
+                    + " All ranks must call fit(), validate(), test() and predict()." * dist.is_initialized()
                 )
             if time.monotonic() - began > timeout:
                 waited = format_duration(timeout)

@@ -21,6 +21,15 @@ from hardy.step.outputs import LoggedValues, full_name, read_values
 from hardy.step.schedulers import Schedulers
 
 
+class _TestMetrics(dict[str, float]):
+    """They answer to validation's names too, so that one hook can serve both."""
+
+    def __missing__(self, name: str) -> float:
+        if not name.startswith("val/") or (own := full_name(name, "test")) not in self:
+            raise KeyError(name)
+        return self[own]
+
+
 class EpochHooks:
     def __init__(
         self,
@@ -102,6 +111,7 @@ class EpochHooks:
 
     def end_validation(self, metrics: dict[str, float], split: str = "val") -> dict[str, float]:
         """Return the metrics with what the hook has added, such as a score that is no mean."""
+        metrics = _TestMetrics(metrics) if split == "test" else metrics
         with eval_mode_for_hook(self._state) if self._callbacks.has(Hook.VALIDATION_END) else nullcontext():
             logged = self.call(Hook.VALIDATION_END, metrics)
         metrics = read_values(metrics) | {full_name(name, split): value for name, value in logged.items()}
@@ -128,6 +138,12 @@ class EpochHooks:
         self._callbacks.call(Hook.TEARDOWN)
 
     def end_fit(self) -> None:
+        check = self._state.weight_check
         with self._state.lock:
-            self.call_and_record(Hook.FIT_END)
+            if self.has_end_hook:
+                check.note_weights()
+                self.call_and_record(Hook.FIT_END)
+                self._context.activity.enter(Phase.REDUCE)
+                changed = self._context.peers.gather("changed at the end", check.have_changed())
+                self._progress.end_changed_weights = any(changed)
             self._progress.ended = True

@@ -28,6 +28,7 @@ from hardy.state.accumulators import Accumulators
 from hardy.state.entry import Undo
 from hardy.state.registry import StateRegistry
 from hardy.step.budget import SkipBudget
+from hardy.step.collected import Collected
 from hardy.step.outputs import UnrecordedValues, read_output
 from hardy.step.precision import Precision
 from hardy.step.view import TrainerView
@@ -89,7 +90,7 @@ class Evaluator:
     def run(self, may_stop: Callable[[], bool] = lambda: True) -> Evaluation:
         """Validate. A request to stop raises StopTraining if `may_stop`, and the resumed run validates again."""
         result, self._has_begun, failed_votes = Evaluation(), False, self._retries.failed_votes
-        self._view.collected = {}
+        self._view.collected = Collected()
         try:
             with self._state.eval_mode(), torch.no_grad():
                 self._call_start_hook()

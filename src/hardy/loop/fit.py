@@ -13,6 +13,7 @@ from hardy.checkpoint.saver import Saver
 from hardy.checkpoint.schedule import SaveSchedule
 from hardy.checkpoint.store import CheckpointStore
 from hardy.cluster import node_name
+from hardy.config.settings import Settings
 from hardy.data.batch import Unit
 from hardy.data.sources import BatchSources
 from hardy.data.stream_reader import keeps_own_state
@@ -182,7 +183,8 @@ def fit(make_spec: MakeSpec, start_up: StartUp, session: Session) -> Result:
         run.heartbeat.show_progress()
         with keeping_freed_memory() if context.device.type == "cpu" else nullcontext():
             loop.run()
-        _say(context, f"Finished at step {progress.step}.{_describe_skips(progress, run.folder)}")
+        why = _describe_early_stop(progress, context.settings)
+        _say(context, f"Finished at step {progress.step}{why}.{_describe_skips(progress, run.folder)}")
     best = progress.best_step, progress.best_value
     return Result(
         progress.step, progress.epoch, dict(progress.metrics), str(run.folder), *best, progress.inexact_from
@@ -234,6 +236,13 @@ def _open_store(run: OwnedRun, session: Session) -> CheckpointStore:
 def _say(context: RunContext, message: str) -> None:
     if context.peers.rank == 0:
         say(message)
+
+
+def _describe_early_stop(progress: Progress, settings: Settings) -> str:
+    (name, mode), patience = settings.stopping_metric, settings.early_stopping.patience
+    if not patience or progress.stale_validations < patience:
+        return ""
+    return f", early: {name} has not {'risen' if mode == 'max' else 'fallen'} in {patience} validation(s)"
 
 
 def _describe_skips(progress: Progress, run_dir: Folder) -> str:

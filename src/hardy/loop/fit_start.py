@@ -26,7 +26,14 @@ def start_fit(spec: TrainerSpec, built: Built, run: OwnedRun, session: Session, 
             f"{progress.epoch}. max_steps and max_epochs count from the start of that run."
         )
         context.recorder.record(notice(warning))
-    progress.ended = False
+    if progress.end_changed_weights and not is_complete(progress, context.settings):
+        progress.mark_inexact("the run went on from weights that its last hook had changed")
+        warning = (
+            "WARNING: a hook changed the weights when this run finished, and training goes on from those. For the "
+            f"trained ones, name the first checkpoint of step {progress.step} in resume_from, with a new run_dir."
+        )
+        context.recorder.record(notice(warning))
+    progress.ended = progress.end_changed_weights = False
     if context.peers.rank == 0:
         open_loggers(spec, run, session)
     built.hooks.call_and_record(Hook.FIT_START)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hardy.checkpoint.catalog import Catalog
+from hardy.checkpoint.export import averages_in
 from hardy.data.sources import BatchSources
 from hardy.distributed.context import RunContext
 from hardy.loop.build import Built, build
@@ -60,7 +61,14 @@ def _restore(
         has_own = peers.broadcast("has own", any(name.step for name in Catalog(run_dir).list().usable))
         location = settings.run_dir if has_own else settings.resume_from
     if location is not None:
-        return restorer.from_other_run(location, which or "latest", spec.adopt)
+        found = restorer.from_other_run(location, which or "latest", spec.adopt)
+        held = restorer.manifest.state["attributes"] if restorer.manifest else {}
+        for name in sorted(averages_in(held) - built.state.attributes.callbacks().keys()):
+            message = (
+                f"The trainer lacks {name}, so the trained weights are used, and not their saved average."
+            )
+            context.recorder.record(notice(message))
+        return found
     restorer.from_start()
     strategy.sync_initial_state(built.state.attributes)
     if not settings.init_from:

@@ -173,7 +173,9 @@ class Restorer:
 
         with self._state.lock:
             move_in = on_all(partial(MoveIn, saved, self._context, attributes))
-            self._meta.note_filled(on_all(partial(move_in.take_weights, attributes.is_excluded)))
+            self._meta.note_filled(
+                on_all(partial(move_in.take_weights, self._state.frozen.is_on, training is not None))
+            )
             self._initialise_the_rest(saved={})
             on_all(partial(move_in.take_the_rest, self._source, training))
             adopted = on_all(partial(adopt, saved))

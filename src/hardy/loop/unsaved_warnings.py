@@ -100,7 +100,7 @@ class UnsavedWarnings:
         owners = modules | attributes.users_callbacks()
         restored = {path: _names_in(type(owner), *_RESTORING_METHODS) for path, owner in owners.items()}
         versions = {
-            found.label: _version_of(found.value, ignored)
+            found.label: _version_of(_tensors_or_itself(found.value), ignored)
             for found in find_unsaved(attributes, modules.items())
             if found.name[0] != "_" and found.name not in restored.get(found.path, ())
         }
@@ -165,6 +165,11 @@ def _version_of(value: Any, ignored: set[int], depth: int = 2) -> object:
         held = [item for item in getattr(value, "__dict__", {}).values() if _holds_tensors(item)]
         return [_version_of(item, ignored, 1) for item in held] or None
     return None
+
+
+def _tensors_or_itself(value: Any) -> Any:
+    """A module that is no part of the trainer's state, as in a callback, counts by its weights."""
+    return [*value.parameters(), *value.buffers()] if isinstance(value, nn.Module) else value
 
 
 def _holds_tensors(value: Any) -> bool:

@@ -66,20 +66,18 @@ class Validation:
         """Validate, and note that in the progress. After a stop or a crash on the way, it runs again."""
         state = self._state
         state.begin_step()
+        state.weight_check.begin()
         with ExitStack() as evaluating:
             evaluating.enter_context(self._evaluation_weights())
-            state.weight_check.begin()
             evaluating.enter_context(state.eval_mode())
             try:
                 result = self._evaluator.run(self._may_stop)
             except StopTraining as stop:
-                changes_weights = self._have_weights_changed()
-                if not changes_weights:
-                    state.weight_check.end()
                 evaluating.close()
                 state.undo_step()
-                if changes_weights:
+                if self._have_weights_changed():
                     raise StopWithoutSaving(stop.error) from None
+                state.weight_check.end()
                 raise
             self._sync_buffers()
             changes_weights = self._have_weights_changed()
@@ -89,8 +87,7 @@ class Validation:
                 self._progress.validation_changes_weights |= changes_weights
                 self._note(result, self._hooks.end_validation(result.metrics), occasion)
                 self._evaluator.forget_collected()
-                has_left_weights = result.had_errors and state.weight_check.have_changed()
-        if result.had_errors and self._on_any_rank(has_left_weights):
+        if result.had_errors and self._have_weights_changed():
             with state.lock:
                 self._progress.mark_inexact("a failed validation step left other weights in the model")
             warning = (
@@ -107,11 +104,8 @@ class Validation:
             self._strategy.sync_resized_buffers(self._state.buffers)
 
     def _have_weights_changed(self) -> bool:
-        return self._on_any_rank(self._state.weight_check.have_changed())
-
-    def _on_any_rank(self, have_weights_changed: bool) -> bool:
         self._context.activity.enter(Phase.REDUCE)
-        return any(self._context.peers.gather("swapped", have_weights_changed))
+        return any(self._context.peers.gather("swapped", self._state.weight_check.have_changed()))
 
     def _may_stop(self) -> bool:
         """Whether a stop now would lose nothing. Once a validation is known to swap weights, a save precedes it."""

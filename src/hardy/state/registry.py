@@ -95,12 +95,12 @@ class StateRegistry:
         self.parameters = list(attributes.parameters().values())
         self._modules = AttributesEntry(attributes, self.buffers)
         self._generators = GeneratorsEntry(attributes)
+        self.swapped = SwappedWeights(attributes, lock)
         self.metrics, self.weight_check = (
             MetricsEntry(context, attributes, saves_metrics),
-            WeightCheck(attributes),
+            WeightCheck(attributes, self.swapped),
         )
         self.frozen = FrozenParameters(attributes, context.peers)
-        self.swapped = SwappedWeights(attributes, lock)
         self._manual = ManualEntry(attributes) if is_manual else None
         optimizer_states = [OptimizerState(optimizer) for optimizer in optimizers]
         # A tensor that several entries hold is stored once, under the first of them.

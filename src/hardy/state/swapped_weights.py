@@ -15,10 +15,15 @@ from hardy.state.lock import StateLock
 class SwappedWeights:
     def __init__(self, attributes: Attributes, lock: StateLock) -> None:
         self._attributes, self._lock = attributes, lock
-        self._originals: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._originals: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
+        """Each live tensor and a copy of its trained values, by its identity."""
 
     def substitutes(self) -> Substitutes:
-        return substitutes_for(self._originals)
+        return substitutes_for(self._originals.values())
+
+    def original_of(self, live: torch.Tensor) -> torch.Tensor:
+        is_swapped = self._originals and live.layout is torch.strided and identity_of(live) in self._originals
+        return self._originals[identity_of(live)][1] if is_swapped else live
 
     @contextmanager
     def use(self, weights: Mapping[str, torch.Tensor]) -> Iterator[None]:
@@ -29,9 +34,9 @@ class SwappedWeights:
             yield
         finally:
             with self._lock:
-                for live, original in self._originals:
+                for live, original in self._originals.values():
                     live.copy_(original)
-                self._originals = []
+                self._originals = {}
 
     @torch.no_grad()
     def _swap_in(self, weights: Mapping[str, torch.Tensor]) -> None:
@@ -45,6 +50,6 @@ class SwappedWeights:
                 )
         pairs = [(local_of(live[name]).detach(), local_of(weight)) for name, weight in weights.items()]
         unique = {identity_of(target): target for target, _ in pairs}
-        self._originals = [(target, target.clone()) for target in unique.values()]
+        self._originals = {key: (target, target.clone()) for key, target in unique.items()}
         for target, weight in pairs:
             target.copy_(weight)

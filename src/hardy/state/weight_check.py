@@ -11,6 +11,7 @@ from torch import nn
 
 from hardy.fsdp_compat import is_dtensor, local_of
 from hardy.state.attributes import Attributes
+from hardy.state.swapped_weights import SwappedWeights
 from hardy.tensors import is_equal
 from hardy.transfers import Download
 
@@ -19,15 +20,18 @@ _WAIT_SECONDS = 2.0
 
 
 class WeightCheck:
-    def __init__(self, attributes: Attributes) -> None:
-        self._attributes = attributes
+    def __init__(self, attributes: Attributes, swapped: SwappedWeights) -> None:
+        self._attributes, self._swapped = attributes, swapped
         self._before: list[torch.Tensor] = []
         self._is_validating = False
         self.in_step = threading.Lock()
         """Held during a validation step, which may swap weights in and out again."""
 
-    def begin(self) -> None:
+    def note_weights(self) -> None:
         self._before = [sample.clone() for sample in Download(self._samples()).wait()]
+
+    def begin(self) -> None:
+        self.note_weights()
         self._is_validating = True
 
     def end(self) -> None:
@@ -44,8 +48,11 @@ class WeightCheck:
         return is_equal(self._before, [fetch(sample) for sample in self._samples()])
 
     def _samples(self) -> list[torch.Tensor]:
-        """A few elements from the middle of each parameter."""
-        own = ((name, p, local_of(p)) for name, p in self._attributes.parameters().items())
+        """A few elements from the middle of each parameter, as a checkpoint would hold it."""
+        own = (
+            (name, p, self._swapped.original_of(local_of(p)))
+            for name, p in self._attributes.parameters().items()
+        )
         return [
             p.detach().as_strided(
                 [min(_ELEMENTS, (p.numel() + 1) // 2)], [1], p.storage_offset() + p.numel() // 2

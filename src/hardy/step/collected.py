@@ -13,6 +13,15 @@ Rows = torch.Tensor | list[Any]
 """One entry for each sample."""
 
 
+class Collected(dict[str, Rows]):
+    """The values of a whole validation."""
+
+    def __missing__(self, name: str) -> Rows:
+        raise KeyError(
+            f"No step has called self.collect({name!r}, ...). There are: {', '.join(self) or 'none'}."
+        )
+
+
 class CollectedValues:
     def __init__(self) -> None:
         self._values: dict[str, Rows] | None = None
@@ -32,10 +41,15 @@ class CollectedValues:
             raise Failed(
                 f"self.collect({name!r}, ...) takes a tensor or a list with one entry for each sample, not {what}."
             )
-        on_host = map_batch(values, torch.is_tensor, lambda tensor: tensor.detach().cpu())
+        on_host = map_batch(values, torch.is_tensor, _on_host)
         # A copy, since the step may reuse the memory, and a view would keep its whole batch alive.
         self._values[name] = deep_copy(list(on_host) if isinstance(on_host, tuple) else on_host)
 
     def end_step(self) -> dict[str, Rows]:
         values, self._values = self._values or {}, None
         return values
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """numpy and scikit-learn have no bf16, and fp32 holds it exactly."""
+    return tensor.detach().to("cpu", torch.float32 if tensor.dtype is torch.bfloat16 else None)

@@ -98,7 +98,15 @@ class RecordedRun:
         def has_lasted(fault: Event) -> bool:
             return fault.state is RunState.FAILED if isinstance(fault, EndEvent) else fault.kind in _LASTING
 
-        faults = [fault for fault in self.faults if loader in (None, fault.loader)]
+        quarantines = (fault for fault in self.faults if fault.kind is EventKind.SAMPLE_QUARANTINED)
+        known = {(fault.loader, str(fault.indices)) for fault in quarantines}
+        faults = [
+            fault
+            for fault in self.faults
+            if loader in (None, fault.loader)
+            # A later epoch leaves such a sample out without trying it.
+            if fault.kind is not EventKind.SAMPLE_DROPPED or (fault.loader, str(fault.indices)) not in known
+        ]
         if not faults:
             where = f" in the loader '{loader}'" if loader else ""
             raise UsageError(f"{self._run} has recorded no fault{where}. Name a batch with --step N.")

@@ -43,6 +43,9 @@ def adopt(
             else progress.step % (trainer.steps_per_epoch or 1 + progress.step)
         )
         stored["epoch_began"] = progress.step - done
+    epochs = saved.get("loops", {}).get("fit_loop", {}).get("epoch_progress", {}).get("current")
+    if epochs and not progress.cursor and epochs["processed"] < progress.epoch:
+        stored["owes_epoch_end"] = True  # It was saved after the last batch or the validation.
     if lightning.manual:
         stored["optimizer_steps"] = int(saved.get("global_step", progress.updates))
         used += _take_schedulers([config["scheduler"] for config in lightning.schedulers], saved)

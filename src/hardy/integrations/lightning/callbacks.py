@@ -76,6 +76,11 @@ def _sort(callback: Any, found: SortedCallbacks, validates: bool) -> None:
             (_map_checkpoint if "ModelCheckpoint" in kinds else _map_stopping)(callback, found, validates)
     elif kinds[0] in _CALLED:
         found.called.append(callback)
+        if "WeightAveraging" in kinds:
+            found.notices.append(
+                f"WARNING: under {name}, a checkpoint's model has the trained weights until training ends, and those "
+                "are what test('best') and 'hardy export' get. With hardy.EMA they can get the average."
+            )
         if "on_exception" in users_methods(callback):
             found.notices.append(
                 f"WARNING: {name}.on_exception() is never called. hardy handles errors itself."
@@ -117,7 +122,7 @@ def _map_stopping(callback: Any, found: SortedCallbacks, validates: bool) -> Non
             found.problems.append(f"EarlyStopping({name}=...): hardy stops only when the patience runs out")
     if not validates:
         found.problems.append(
-            "EarlyStopping: hardy counts validations, and the module has no validation_step"
+            "EarlyStopping: hardy counts validations, and there is no validation_step with a loader"
         )
     if ("early_stopping", "monitor") in found.settings:
         found.problems.append("a second EarlyStopping: hardy watches one metric")

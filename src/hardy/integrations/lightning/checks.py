@@ -72,15 +72,19 @@ def refuse_unsupported(lightning: LightningState, stage: str, more: Iterable[str
     ):
         where = "" if owner in (module, lightning.datamodule) else f"{type(owner).__name__}."
         problems += [f"{where}{name}(): {why}" for name, why in refused.items() if defines(owner, name)]
-        for method, name in dict.fromkeys(_trainer_attributes(owner, called_in(stage))):
+        for method, name, is_set in dict.fromkeys(_trainer_attributes(owner, called_in(stage))):
             why = _INSTEAD.get(name, "hardy's replacement for Lightning's trainer does not have it")
+            if is_set and name not in _INSTEAD:
+                why = "it cannot be set" + ". For a moving average, use hardy.EMA" * (name == "optimizers")
             problems.append(f"{'trainer' if where else 'self.trainer'}.{name} in {where}{method}(): {why}")
     for name in ("training_step", "validation_step") if stage == "fit" else (f"{stage}_step",):
         if "dataloader_iter" in inspect.signature(getattr(module, name)).parameters:
             problems.append(f"{name}(dataloader_iter): hardy must know a step's batch to retry it")
     if problems := [*problems, *more]:
         raise UsageError(
-            "\n  ".join([f"{type(module).__name__} uses what hardy does not support:", *problems])
+            "\n  ".join(
+                [f"{type(module).__name__} or its callbacks use what hardy does not support:", *problems]
+            )
         )
 
 
@@ -105,7 +109,7 @@ def manual_problems(settings: Settings, callbacks: list[Callback]) -> list[str]:
     return [f"manual optimization with {what}" for what, applies in conflicts.items() if applies]
 
 
-def _trainer_attributes(owner: object, called: list[str]) -> Iterator[tuple[str, str]]:
+def _trainer_attributes(owner: object, called: list[str]) -> Iterator[tuple[str, str, bool]]:
     """The trainer attributes that the proxy lacks, in the methods that are called and in the methods that they call."""
     waiting, seen, is_callback = list(called), set(called), is_lightning(owner, "Callback")
     while waiting:
@@ -121,7 +125,7 @@ def _trainer_attributes(owner: object, called: list[str]) -> Iterator[tuple[str,
                     if _loads(first, "trainer") and (is_callback or first.opname == "LOAD_ATTR"):
                         is_guarded = name in code.co_consts  # As in hasattr(self.trainer, "name").
                         if second.opname == "STORE_ATTR" or not (hasattr(TrainerProxy, name) or is_guarded):
-                            yield method, name
+                            yield method, name, second.opname == "STORE_ATTR"
                     elif _loads(first, "self") and name not in seen:
                         seen.add(name)
                         waiting.append(name)

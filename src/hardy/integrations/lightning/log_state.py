@@ -122,6 +122,17 @@ class LogState:
             self.metrics.by_path[path].reset()
         return totals, values
 
+    def epoch_so_far(self, names: list[str]) -> dict[str, float]:
+        """Those of these that training logs for its epoch. A validation comes first, and may monitor them."""
+        every = self.stored["totals"]
+        totals = {name: every[name] for name in sorted(every) if name in names or f"{name}_epoch" in names}
+        values = values_of(totals, self.metrics.by_path)
+        return {
+            name: value
+            for name, value in (values | forked_names(values, totals, "epoch")).items()
+            if name in names
+        }
+
     def close_training_epoch(self) -> None:
         self.reload_if_replaced()
         totals, values = self.close_epoch(self.stored["totals"], "on_train_epoch_end")

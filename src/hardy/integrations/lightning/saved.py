@@ -50,6 +50,8 @@ class CheckpointHooks(nn.Module):
         super().__init__()
         self._held = [module]  # In a list, or its weights would be saved here too.
         self._callbacks = callbacks
+        self.is_ready = False
+        """Whether `on_fit_start` has run. A load asks for the state too, and the hooks may need what that creates."""
 
     def _checkpoint(self) -> dict[str, Any]:
         module = self._held[0]
@@ -60,6 +62,8 @@ class CheckpointHooks(nn.Module):
         }
 
     def get_extra_state(self) -> dict[str, Any]:
+        if not self.is_ready:
+            return {}
         module, checkpoint = self._held[0], self._checkpoint()
         weights = dict(checkpoint["state_dict"])
         for callback in self._callbacks:

@@ -88,7 +88,10 @@ class LightningTrainer(Trainer):
                     f"{type(datamodule).__name__} is no LightningDataModule. Pass loaders as train_dataloaders=."
                 )
         loggers = list(logger) if isinstance(logger, list | tuple) else [logger] if logger else []
-        validates = defines(module, "validation_step")
+        has_loader = val_dataloaders is not None or any(
+            defines(o, "val_dataloader") for o in (module, datamodule)
+        )
+        validates = has_loader and defines(module, "validation_step")
         self._sorted = found = sort_callbacks(callbacks, module.configure_callbacks(), validates)
         self.__lightning = lightning = LightningState(
             module, datamodule, loggers, found.called, found.every, train_loader=train_dataloaders
@@ -117,7 +120,7 @@ class LightningTrainer(Trainer):
             for stage in ("validate", "test")
         )
         self._set_up_for: set[str] = set()
-        self._was_standby = False
+        self._was_standby = self._has_announced = False
         for callback in found.called:
             callback.log, callback.log_dict = module.log, module.log_dict
         for owner in self._owners:
@@ -348,10 +351,20 @@ class LightningTrainer(Trainer):
         self.__log_state.reload_if_replaced()
         self._call("on_fit_start")
         self._call("on_train_start")
+        self._allow_save_hooks(True)
         if self.step == 0:
             self.__log_state.sync_hooks()
         else:  # These hooks often reset metrics, which an undisturbed run would not have done here.
             self.__log_state.reload()
+        if self.__log_state.stored.pop("owes_epoch_end", False):
+            progress = self._hardy_view().progress
+            progress.epoch -= 1
+            self.__log_state.close_training_epoch()
+            progress.epoch += 1
+
+    def _allow_save_hooks(self, is_ready: bool) -> None:
+        if "checkpoint_hooks" in vars(self):
+            self.checkpoint_hooks.is_ready = is_ready
 
     def on_epoch_start(self) -> None:
         self.__log_state.reload_if_replaced()
@@ -364,6 +377,9 @@ class LightningTrainer(Trainer):
         if self.__lightning.manual:
             self.model.zero_grad()  # As Lightning does, though the module may have meant to add to them.
         self._validation.end(metrics, self._current.context.peers)
+        settings = self._current.context.settings
+        monitors = {settings.checkpoint.monitor, settings.early_stopping.monitor}
+        metrics.update(self.__log_state.epoch_so_far([name for name in monitors - metrics.keys() if name]))
 
     def on_test_end(self, metrics: dict[str, float]) -> None:
         self._test.end(metrics, self._current.context.peers)
@@ -439,6 +455,7 @@ class LightningTrainer(Trainer):
         self, context: RunContext, strategy: Strategy, saved_layout: Layout | None
     ) -> TrainerSpec:
         self._current, self.__lightning.stage = Job(context, strategy, saved_layout), None
+        self._allow_save_hooks(False)
         if self._was_standby:  # Another node may have had none, and waits for this one.
             self._was_standby = False
             self._prepare_data(context.peers, only_wait=True)
@@ -454,8 +471,7 @@ class LightningTrainer(Trainer):
             hooks[Hook.VALIDATION_START] = evaluation.begin
         has_loader = lightning.train_loader is not None or self._first_to_define("train_dataloader")
         trains = has_loader and lightning.function == "fit"
-        if trains:
-            self._announce(context)
+        self._announce(context)
         return replace(
             spec,
             hooks=hooks,
@@ -467,6 +483,9 @@ class LightningTrainer(Trainer):
         )
 
     def _announce(self, context: RunContext) -> None:
+        if self._has_announced:
+            return
+        self._has_announced = True
         notices = self._sorted.notices + with_settings(super()._hardy_config(), self._sorted.settings)[1]
         if self.__lightning.manual and context.settings.max_steps:
             notices.append(

@@ -26,8 +26,9 @@ def words_of(label: str) -> set[str]:
 
 
 def unwrapped(name: str) -> str:
-    """Without what DDP and torch.compile put in."""
-    return re.sub(r"(^|(?<=\.))(module\.)+", "", plain_name(name))
+    """Without what DDP and torch.compile put in, or the name of peft's usual adapter, which its own files leave out."""
+    name = re.sub(r"(\.lora_\w+)\.default\b", r"\1", plain_name(name))
+    return re.sub(r"(^|(?<=\.))(module\.)+", "", name)
 
 
 @dataclass(frozen=True)

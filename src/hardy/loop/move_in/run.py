@@ -1,7 +1,7 @@
 """Taking a run over from a file, and giving an account of that."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,9 @@ from hardy.checkpoint.torch_files import entries_of, optimizers_in
 from hardy.data.batch import BatchSource, Unit
 from hardy.distributed.context import RunContext
 from hardy.errors import UsageError
-from hardy.fsdp_compat import is_dtensor, memory_of
+from hardy.fsdp_compat import is_dtensor, local_of, memory_of, own_block
 from hardy.loop.move_in import position as positions
-from hardy.loop.move_in.modules import match_modules, unwrapped, words_of
+from hardy.loop.move_in.modules import Match, match_modules, unwrapped, words_of
 from hardy.loop.move_in.optimizers import (
     Origin,
     Parameters,
@@ -29,7 +29,7 @@ from hardy.state.attributes import Attributes, plain_name, state_of
 from hardy.state.optimizers import Settings, is_same, listed, settings_of
 from hardy.step.precision import Precision
 from hardy.step.schedulers import Schedulers, is_rate, numbers_in
-from hardy.tensors import deep_copy, tensors_in
+from hardy.tensors import block_at, deep_copy, is_equal, tensors_in
 from hardy.text import abbreviate
 
 _WEIGHTS_ALONE = "To start a new run from its weights, use trainer.init_from instead."
@@ -59,9 +59,20 @@ class MoveIn:
         self._remarks: list[str] = []
         self._absent: list[str] = []
 
-    def take_weights(self, may_lack: Callable[[str], bool]) -> list[torch.Tensor]:
-        """Returns the tensors that were filled. `may_lack` takes a tensor's full name."""
-        matches, self._absent = match_modules(self._saved, self._attributes.modules(), may_lack)
+    def take_weights(self, may_lack_frozen: bool, is_final: bool) -> list[torch.Tensor]:
+        """Returns the tensors that were filled. `is_final` says that no restart will read the file again."""
+        attributes = self._attributes
+        frozen = {
+            plain_name(name)
+            for path, module in attributes.modules().items()
+            for name, parameter in module.named_parameters(path, remove_duplicate=False)
+            if may_lack_frozen and not parameter.requires_grad
+        }
+        matches, self._absent = match_modules(
+            self._saved, attributes.modules(), lambda name: name in frozen or attributes.is_excluded(name)
+        )
+        if is_final:
+            self._require_rebuilt(matches)
         filled, origins = list[torch.Tensor](), dict[object, Origin]()
         for target, source in matches:
             filled += target.load(source)
@@ -71,10 +82,32 @@ class MoveIn:
                     origins.setdefault(memory_of(target.live[key]), Origin(source.label, place, value.dtype))
         every = self._attributes.parameters().values()
         self._origins = {id(p): origins[memory_of(p)] for p in every if memory_of(p) in origins}
+        if lacking := [
+            name
+            for name, p in attributes.parameters().items()
+            if name in frozen and id(p) not in self._origins
+        ]:
+            self._remarks.append(
+                f"The file lacks the frozen {abbreviate(lacking, 3)}, which stay as they were built."
+            )
         self._remarks += [
             f"WARNING: self.{name} is not in the file, and keeps its initial value." for name in self._absent
         ]
         return filled
+
+    def _require_rebuilt(self, matches: list[Match]) -> None:
+        """What checkpoints leave out must not come from the file alone, or the first restart would lose it."""
+        for target, source in matches:
+            for key, value in target.values_from(source).items():
+                name, live = f"{target.path}.{plain_name(key)}", target.live[key]
+                if isinstance(value, torch.Tensor) and self._attributes.is_excluded(name):
+                    own = local_of(live).detach()
+                    if not is_equal(own, block_at(value.detach(), *own_block(live)).to(own)):
+                        raise UsageError(
+                            f"It has other values for self.{name} than a restart would build, and "
+                            "trainer.checkpoint.exclude leaves that out. Name the file in trainer.init_from too, "
+                            "load that part in configure_model(), or exclude 'frozen' instead."
+                        )
 
     def take_the_rest(self, source: BatchSource | None, training: Training | None) -> None:
         self._take_other_state()
@@ -136,6 +169,9 @@ class MoveIn:
             if own and own.keys() == theirs.keys() and not any(map(is_dtensor, tensors_in(own))):
                 item.load_state_dict(deep_copy(theirs))
                 self._taken[label] = f"self.{name}"
+        for name in self._attributes.callbacks().keys() & self._attributes.stateful().keys():
+            if f"self.{name}" not in self._taken.values() and "loops" not in self._saved:
+                self._remarks.append(f"WARNING: nothing in the file fits self.{name}, so it starts anew.")
         state = self._attributes.namespace["state"]
         for key, value in self._saved.items():
             if not all(isinstance(side, int | float | torch.Tensor) for side in (state.get(key), value)):
@@ -227,6 +263,10 @@ class MoveIn:
             scheduled_epochs=ticks.get("epoch"),
             may_overflow=self._scaler_label() is not None,
         )
+        if key and counters.updates is None:
+            self._remarks.append(
+                f"'{key}' is taken as the number of finished steps. If it counts from 0, add 1 to it."
+            )
         self._taken |= {key: ""} if key else {}
         self._taken |= {"epoch": ""} if counters.epoch is not None else {}
         return positions.plain_position(counters, per_epoch, accumulation)
