@@ -35,7 +35,7 @@ lint: .venv/has-dev
 	$(BIN)/lint-imports
 
 bench: .venv/has-dev .venv/has-torchft
-	for name in overhead buffers bad_samples checkpoints sharded prediction many_shards status history restart recovery snapshots chaos fault_matrix soak; do $(BIN)/python benchmarks/$$name.py || failed=1; done; \
+	for name in overhead buffers bad_samples checkpoints sharded prediction manual many_shards status history restart recovery snapshots chaos fault_matrix soak; do $(BIN)/python benchmarks/$$name.py || failed=1; done; \
 	test -z "$$failed"
 
 $(BIN)/pip:

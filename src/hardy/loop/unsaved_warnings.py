@@ -21,7 +21,7 @@ from hardy.text import abbreviate
 _SCALARS = (bool, int, float, str)
 _MOST_ITEMS = 256
 _OPTIMIZER_INTERNALS = ("defaults", "_opt_called", "_warned_capturable_if_run_uncaptured")
-_RESTORING_METHODS = ("on_load_checkpoint", "set_extra_state")
+_RESTORING_METHODS = ("on_save_checkpoint", "on_load_checkpoint", "set_extra_state")
 
 
 class UnsavedWarnings:
