@@ -1,6 +1,7 @@
 """Lightning's callbacks, `test` and `predict`, against Lightning's own Trainer."""
 
 import copy
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -224,7 +225,7 @@ def test_lightnings_checkpoint_goes_on_with_its_average_its_patience_and_what_th
     assert outcome.returned[0][0][1] == 4
 
 
-def averaging(saves):
+def averaging(restores):
     """A callback in the style of timm's: it makes its copy in `on_fit_start`."""
 
     def make(cfg):
@@ -242,14 +243,14 @@ def averaging(saves):
             def on_train_end(self, trainer, module):
                 module.last.load_state_dict(self.copy.state_dict())
 
-        class Saving(Average):
             def on_save_checkpoint(self, trainer, module, checkpoint):
                 checkpoint["copy"] = self.copy.state_dict()
 
+        class Restoring(Average):
             def on_load_checkpoint(self, trainer, module, checkpoint):
                 self.loaded = checkpoint["copy"]
 
-        callback = Saving() if saves else Average()
+        callback = Restoring() if restores else Average()
         return modules.LightningTrainer(
             cfg, modules.Rich(schedule="bare"), modules.Points(), callbacks=callback
         )
@@ -257,12 +258,14 @@ def averaging(saves):
     return make
 
 
-def test_a_callback_may_save_what_it_makes_in_on_fit_start_and_is_warned_of_if_it_does_not(warm_jobs):
+def test_a_callback_may_restore_what_it_makes_in_on_fit_start_and_is_warned_of_if_it_does_not(warm_jobs):
     calm, job, forgetful = (
-        warm_jobs(averaging(saves), CFG, trainer__checkpoint__every_steps=4) for saves in (1, 1, 0)
+        warm_jobs(averaging(restores), CFG, trainer__checkpoint__every_steps=4) for restores in (1, 1, 0)
     )
-    assert job.run(1, [kill(step=9)]).state == calm.run().state and "Saving.copy" not in job.log
-    assert forgetful.run().code == 0 and "Average.copy has changed during training" in forgetful.log
+    assert job.run(1, [kill(step=9)]).state == calm.run().state and "Restoring.copy" not in job.log
+    assert forgetful.run().code == 0 and re.search(
+        r"Average\.copy.* has changed during training", forgetful.log
+    )
     assert job.run(trainer__max_epochs=4).result["inexact_from"] == 36
     assert "a hook changed the weights when this run finished" in job.log
 

@@ -21,7 +21,6 @@ from hardy.text import abbreviate
 _SCALARS = (bool, int, float, str)
 _MOST_ITEMS = 256
 _OPTIMIZER_INTERNALS = ("defaults", "_opt_called", "_warned_capturable_if_run_uncaptured")
-_RESTORING_METHODS = ("on_save_checkpoint", "on_load_checkpoint", "set_extra_state")
 
 
 class UnsavedWarnings:
@@ -58,9 +57,9 @@ class UnsavedWarnings:
             name for name, value in self._plain_values().items() if self._values.get(name, self) != value
         ]
         model = type(self._attributes.namespace["model"])
-        restored = self._set_at_start | _names_in(model, *_RESTORING_METHODS)
+        restored = self._set_at_start | _restored_by(model)
         for callback in self._attributes.users_callbacks().values():
-            restored |= _names_in(type(callback), "on_fit_start", *_RESTORING_METHODS)
+            restored |= _names_in(type(callback), "on_fit_start") | _restored_by(type(callback))
         self._warned.update(name for name in changed if name.rpartition(".")[2] in restored)
         self._warn(
             changed,
@@ -98,7 +97,7 @@ class UnsavedWarnings:
         attributes = self._attributes
         modules = {path: m for path, m in attributes.modules().items() if not attributes.is_excluded(path)}
         owners = modules | attributes.users_callbacks()
-        restored = {path: _names_in(type(owner), *_RESTORING_METHODS) for path, owner in owners.items()}
+        restored = {path: _restored_by(type(owner)) for path, owner in owners.items()}
         versions = {
             found.label: _version_of(_tensors_or_itself(found.value), ignored)
             for found in find_unsaved(attributes, modules.items())
@@ -117,7 +116,7 @@ class UnsavedWarnings:
             found.label: version
             for found in find_unsaved(attributes, [pair for pair in owners.items() if names[pair[0]]])
             if found.name in names[found.path] and "cache" not in found.name
-            if found.name not in _names_in(kinds[found.path], *_RESTORING_METHODS)
+            if found.name not in _restored_by(kinds[found.path])
             if (version := _version_of(found.value, ignored)) is not None
         }
 
@@ -146,6 +145,12 @@ def _names_in(kind: type, *methods: str) -> set[str]:
     """The attributes that these methods mention."""
     codes = (getattr(getattr(kind, method, None), "__code__", None) for method in methods)
     return {name for code in codes if code is not None for name in code.co_names}
+
+
+def _restored_by(kind: type) -> set[str]:
+    """A loading hook may put a value aside under another name, so with one, what the saving hook names counts too."""
+    loaded = _names_in(kind, "on_load_checkpoint", "set_extra_state")
+    return loaded | _names_in(kind, "on_save_checkpoint") if loaded else set()
 
 
 def _version_of(value: Any, ignored: set[int], depth: int = 2) -> object:
