@@ -107,8 +107,9 @@ def time_rounds(folder, ranks, widths, batch_size, steps, rounds):
 
 def speed():
     cases = [
-        ("4M parameters, batches of 256", (1100, 1100, 1100, 1100), 256, 120, 5, "at least 0.95"),
-        ("0.1M parameters, batches of 256", (256,), 256, 400, 3, "none"),
+        ("4M parameters, 1,000 steps", (1100, 1100, 1100, 1100), 256, 1000, 5, "at least 0.95"),
+        ("4M parameters, 120 steps", (1100, 1100, 1100, 1100), 256, 120, 5, "at least 0.95"),
+        ("0.1M parameters, 400 steps", (256,), 256, 400, 3, "none"),
     ]
     for name, widths, batch_size, steps, rounds, target in cases:
         for ranks in (1, 2):

@@ -7,22 +7,16 @@ import torch.distributed as dist
 from hardy.distributed.peers import Peers
 
 
-def gather_tables(own: pa.Table | None, peers: Peers, group: dist.ProcessGroup | None) -> list[pa.Table]:
-    """On rank 0, the table of each rank that has one. They keep their batches apart."""
-    sink = pa.BufferOutputStream()
-    if peers.rank and own is not None:
-        with pa.ipc.new_stream(sink, own.schema) as stream:
-            stream.write_table(own)
-    data = sink.getvalue()
-    sizes = peers.gather("rows", data.size)
+def gather_tables(own: list[pa.Buffer], peers: Peers, group: dist.ProcessGroup | None) -> list[pa.Table]:
+    """On rank 0, a table for each Arrow stream of each rank. They keep their batches apart."""
+    sizes = peers.gather("rows", [stream.size for stream in own])
     if peers.rank:
-        if data.size:
-            dist.send(torch.frombuffer(data, dtype=torch.uint8), 0, group)
+        for stream in own:
+            dist.send(torch.frombuffer(stream, dtype=torch.uint8), 0, group)
         return []
-    tables = [] if own is None else [own]
-    for rank, size in enumerate(sizes):
-        if size:
-            received = pa.allocate_buffer(size)
-            dist.recv(torch.frombuffer(received, dtype=torch.uint8), rank, group)
-            tables.append(pa.ipc.open_stream(received).read_all())
-    return tables
+    streams = list(own)
+    for rank in range(1, peers.size):
+        for size in sizes[rank]:
+            streams.append(pa.allocate_buffer(size))
+            dist.recv(torch.frombuffer(streams[-1], dtype=torch.uint8), rank, group)
+    return [pa.ipc.open_stream(stream).read_all() for stream in streams]

@@ -17,9 +17,9 @@ class HeldRows:
             self._streams.append((table.schema, sink, stream))
         stream.write_table(table)
 
-    def take(self) -> list[pa.Table]:
-        """One for each schema. They keep their batches apart."""
+    def take(self) -> list[pa.Buffer]:
+        """A stream for each schema."""
         streams, self._streams = self._streams, []
         for _, _, stream in streams:
             stream.close()
-        return [pa.ipc.open_stream(sink.getvalue()).read_all() for _, sink, _ in streams]
+        return [sink.getvalue() for _, sink, _ in streams]

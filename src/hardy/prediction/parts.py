@@ -111,9 +111,12 @@ def _read_schema(output: Folder, number: int) -> pa.Schema:
 
 def _encode(table: pa.Table, footer: bytes) -> bytes:
     sink = io.BytesIO()  # Arrow's own buffer is copied as it grows, and again to make bytes.
-    # Trying to compress floats would take most of the time, and gain little.
     floats = sum(column.nbytes for column in table.columns if _holds_floats(column.type))
-    options = {"compression": "none", "use_dictionary": False} if 2 * floats > table.nbytes else {}
+    options: dict[str, object] = {}
+    if 2 * floats > table.nbytes:
+        # Trying to compress floats would take most of the time, and gain little. No reader filters by a list's range.
+        flat = [column.name for column in table.schema if not pa.types.is_nested(column.type)]
+        options = {"compression": "none", "use_dictionary": False, "write_statistics": flat}
     try:
         pq.write_table(table.replace_schema_metadata({_KEY: footer}), sink, **options)
     except pa.ArrowNotImplementedError as error:

@@ -10,7 +10,6 @@ import torch.distributed as dist
 
 from hardy.checkpoint.storage_errors import explain_storage_error, retry_io
 from hardy.loop.owned_run import OwnedRun
-from hardy.prediction.columns import concatenate
 from hardy.prediction.gathering import gather_tables
 from hardy.prediction.held_rows import HeldRows
 from hardy.prediction.parts import Footer, join_rows, write_part
@@ -77,9 +76,8 @@ class PartWriter:
         """Start writing all rows so far."""
         peers, progress = self._context.peers, self._context.progress
         self.wait()
-        tables, self._bytes, self._steps = self._rows.take(), 0, 0
-        own = peers.run_on_all("types", lambda: concatenate(tables) if tables else None)
-        tables = gather_tables(own, peers, self._group)
+        tables = gather_tables(self._rows.take(), peers, self._group)
+        self._bytes = self._steps = 0
         self.last = replace(
             self.last,
             parts=self.last.parts + 1,
