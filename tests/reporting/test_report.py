@@ -109,6 +109,16 @@ def test_the_straggler_is_the_rank_that_does_not_wait(run):
     ]
 
 
+def test_an_attempt_in_which_only_the_straggler_has_reported_does_not_hide_it(run):
+    for forward_by_rank in ({0: 10, 1: 20}, {1: 20}, {1: 20}):
+        run.start(0, 1, hosts=("a", "a"))
+        for rank, forward in forward_by_rank.items():
+            run.event("timing", 21, 100, rank=rank, host="a", steps=100, seconds={"forward": forward})
+    fast, slow = step_times_by_rank(read(run)[0])
+    assert (fast.is_straggler, slow.is_straggler, slow.steps) == (False, True, 300)
+    assert (slow.ratio, slow.compared_steps) == (pytest.approx(2), 100)
+
+
 def test_a_slow_first_step_makes_no_straggler(run):
     run.start(0, 1, hosts=("a", "a", "a"))
     for rank, steps, forward in [(0, 1, 60), (1, 1, 60), (2, 1, 60), (0, 101, 70), (1, 11, 61)]:

@@ -23,16 +23,20 @@ class StepTimes:
     data: float = 0.0
     compute: float = 0.0
     waiting: float = 0.0
+    compared_steps: int = 0
+    """Those of attempts in which another rank has reported too. A killed rank may not have."""
+    own: float = 0.0
+    """What this rank spent on data and compute in those steps."""
     usual: float = 0.0
-    """What the median other rank spent on data and compute in the same steps."""
+    """What the median other rank did."""
 
     @property
     def ratio(self) -> float:
-        return (self.data + self.compute) / self.usual if self.usual else 1.0
+        return self.own / self.usual if self.usual else 1.0
 
     @property
     def is_straggler(self) -> bool:
-        return self.ratio >= _SLOWER_BY and self.data + self.compute - self.usual >= _LEAST_LOSS_SECONDS
+        return self.ratio >= _SLOWER_BY and self.own - self.usual >= _LEAST_LOSS_SECONDS
 
 
 def step_times_by_rank(events: list[Event]) -> list[StepTimes]:
@@ -51,7 +55,10 @@ def step_times_by_rank(events: list[Event]) -> list[StepTimes]:
             times.data += timing.seconds.get(Phase.DATA, 0.0)
             times.compute += _compute(timing)
             times.waiting += timing.seconds.get(Phase.REDUCE, 0.0)
-            times.usual += median(busy[:index] + busy[index + 1 :] or busy) * timing.steps
+            if others := busy[:index] + busy[index + 1 :]:
+                times.compared_steps += timing.steps
+                times.own += busy[index] * timing.steps
+                times.usual += median(others) * timing.steps
     return [found[place] for place in sorted(found)]
 
 
