@@ -25,6 +25,7 @@ import hardy
 from hardy.prediction.writer import PART_BYTES
 
 WIDTH = 256
+AS_HARDY_WRITES = {"compression": "none", "use_dictionary": False, "write_statistics": ["index", "label"]}
 
 
 def embedder(widths):
@@ -64,7 +65,7 @@ def bare_loop(output, model, data, batch_size):
     os.makedirs(output, exist_ok=True)
     began, held = None, []
     with open(f"{output}/{rank}.parquet", "wb") as file:
-        with pq.ParquetWriter(file, schema, compression="none", use_dictionary=False) as writer:
+        with pq.ParquetWriter(file, schema, **AS_HARDY_WRITES) as writer:
             for indices, (inputs, labels) in zip(
                 batches, DataLoader(data, batch_sampler=batches), strict=True
             ):
