@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import send
+from harness import Fault, send
 from prediction.tools import Embedder, Learner, Points, without
 from torch.utils.data import DataLoader, Subset
 
@@ -54,6 +54,15 @@ class Dividing(Embedder):
 def test_data_that_is_divided_by_rank_is_refused(predicting):
     job = predicting(Dividing)
     assert job.attempt(2).code == 2 and "gives each rank other data" in job.log and not job.parts
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_column_that_changes_its_type_ends_the_job_without_a_gap(predicting, ranks):
+    job = predicting()
+    numbers = Fault("returned", lambda found: found | {"name": list(range(8))}, index=88)
+    assert job.attempt(ranks, [numbers]).code == 2 and "different types in one column" in job.log
+    assert job.indices == without(80)
+    assert job.attempt(ranks).code == 0 and job.indices == without(200)
 
 
 def test_a_folder_with_other_files_is_left_alone(predicting):
